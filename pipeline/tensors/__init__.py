@@ -1,0 +1,1 @@
+"""Tensors and features in memory, and their protobuf and JSON spellings."""
