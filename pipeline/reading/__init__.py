@@ -1,0 +1,1 @@
+"""Stored bytes to checked records."""

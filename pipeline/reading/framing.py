@@ -1,0 +1,109 @@
+"""Cuts a stream of inflated bytes into checked records."""
+
+import numpy as np
+
+from pipeline.errors import DataLoss, TooLarge, quoted
+from pipeline.limits import Limits
+from pipeline.native.jit import Bytes
+from pipeline.reading import kernels
+from pipeline.reading.items import Chunk, Damage, Item, Place
+from pipeline.reading.kernels import FOOTER, HEADER
+
+_MOST_RECORDS_A_CHUNK = 8192
+
+
+def starts_with_frame(head: Bytes) -> bool:
+    return len(head) >= HEADER and kernels.checksum(head[:8]) == int.from_bytes(
+        head[8:12], "little"
+    )
+
+
+def frame(payload: bytes) -> bytes:
+    """The payload as one stored record."""
+    parts = (len(payload).to_bytes(8, "little"), payload)
+    checksums = (kernels.checksum(np.frombuffer(part, np.uint8)) for part in parts)
+    return b"".join(
+        part + crc.to_bytes(4, "little") for part, crc in zip(parts, checksums, strict=True)
+    )
+
+
+class Framer:
+    """Records are checked where they lie. Only one that spans two inputs is copied."""
+
+    def __init__(self, path: str, place: Place, most_bytes: int, limits: Limits) -> None:
+        self._path = path
+        self._most_bytes = most_bytes  # that the whole file can hold
+        self._limits = limits
+        self._pieces: list[Bytes] = []
+        self._collected = 0
+        self.place = place
+        self.pending_bytes = 0
+        self.broken = False
+
+    def push(self, data: Bytes) -> list[Item]:
+        items: list[Item] = []
+        while self._pieces and len(data) and not self.broken:
+            missing = self.pending_bytes - self._collected
+            self._pieces.append(data[:missing])
+            self._collected += len(self._pieces[-1])
+            data = data[missing:]
+            if self._collected == self.pending_bytes:
+                self._scan(np.concatenate(self._pieces), items)
+        if len(data) and not self.broken:
+            self._scan(data, items)
+        return items
+
+    def finish(self) -> list[Item]:
+        if self._pieces and not self.broken:
+            return [self.lose_rest("the file is truncated inside this record")]
+        return []
+
+    def lose_rest(self, reason: str) -> Damage:
+        self.broken = True
+        return self._damage(reason)
+
+    def _scan(self, data: Bytes, items: list[Item]) -> None:
+        self._pieces, self.pending_bytes = [], 0
+        at, longest = 0, self._limits.max_record_bytes
+        bounds = np.empty(min(len(data) // (HEADER + FOOTER), _MOST_RECORDS_A_CHUNK) + 2, np.int64)
+        while True:
+            count, stop, length = kernels.scan_frames(data, at, longest, bounds)
+            if count:
+                items.append(Chunk(data, bounds[: count + 1].copy(), self.place, HEADER, FOOTER))
+                self._advance(int(bounds[count]) - at, count)
+                at = int(bounds[count])
+            if stop == kernels.BAD_PAYLOAD:
+                items.append(self._damage("the record's checksum is wrong"))
+                self._advance(HEADER + length + FOOTER, 1)
+                at += HEADER + length + FOOTER
+            elif stop == kernels.BAD_LENGTH:
+                items.append(self.lose_rest("the checksum of the record's length is wrong"))
+                return
+            elif stop == kernels.INCOMPLETE:
+                if at < len(data):
+                    self._keep(data[at:], length % (1 << 64), items)
+                return
+
+    def _keep(self, start: Bytes, length: int, items: list[Item]) -> None:
+        size = HEADER if len(start) < HEADER else HEADER + length + FOOTER
+        if length and self.place.offset + size > self._most_bytes:
+            reason = f"the file is truncated: it cannot hold this record's {length:,} bytes"
+            items.append(self.lose_rest(reason))
+            return
+        what = f"bytes in the record at offset {self.place.offset} of {quoted(self._path)}"
+        try:
+            self._limits.check("max_record_bytes", length, what, file=self._path)
+        except TooLarge as error:
+            self.broken = True
+            items.append(Damage(error))
+        self._pieces, self._collected, self.pending_bytes = [start], len(start), size
+
+    def _advance(self, size: int, records: int) -> None:
+        self.place = Place(self.place.offset + size, self.place.number + records)
+
+    def _damage(self, reason: str) -> Damage:
+        offset, number = self.place
+        if self.broken and offset == 0 and "cannot hold" not in reason:
+            reason = f"not TFRecord, or damaged at its very start: {reason}"
+        message = f"{quoted(self._path)}, record {number} at offset {offset}: {reason}"
+        return Damage(DataLoss(message, file=self._path, record=number, offset=offset))

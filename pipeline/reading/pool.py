@@ -1,0 +1,187 @@
+"""The reader pool: tasks that read files ahead of their consumer, within a bound in bytes.
+
+Readers race only to fill their own queues. What is taken, and when, is the consumer's choice,
+so timing cannot change the order.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pipeline.activity import Stopwatch, Totals
+from pipeline.errors import Error, reportable
+from pipeline.limits import KIB, MIB
+from pipeline.memory import Allowance, Budget
+from pipeline.native.jit import Bytes
+from pipeline.reading.items import Decoder, Item, Place
+from pipeline.reading.source import HEAD_BYTES, Source
+from pipeline.tensors.types import NO_BYTES
+from pipeline.workers import Pool
+
+SMALLEST_CHUNK, LARGEST_CHUNK = 64 * KIB, 2 * MIB
+# Each file being read holds a read in flight, a chunk in its queue and the one being consumed,
+# and as many again may be read and waiting. Inflating can double a chunk.
+_WINDOWS_HELD = 8
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the server lends to every stream."""
+
+    compute: Pool
+    disk: Pool
+    budget: Budget
+    totals: Totals
+
+
+class FileQueue:
+    """One file's items, from a reader on the event loop to a consumer on any one thread.
+
+    The last item is None at the file's end, or the Error that stopped the reader.
+    """
+
+    def __init__(self, index: int, place: Place) -> None:
+        self.index = index  # in the source's files
+        self.place = place
+        self.items: deque[Item | Error | None] = deque()
+        self.taken = self.abandoned = False
+        self.waiting_on_storage = Stopwatch()
+
+
+class ReaderPool:
+    """Reads the files of `plan` in order, `parallelism` at a time.
+
+    The consumer takes them in that same order, and keeps at most `lanes` of them at once.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        plan: Iterator[tuple[int, Place]],
+        parallelism: int,
+        lanes: int,
+        resources: Resources,
+    ) -> None:
+        self._source = source
+        self._plan = plan
+        self._resources = resources
+        self._size = min(max(parallelism, lanes), len(source.files))
+        window = source.storage.window
+        self._chunk_size = max(min(window // max(self._size, 1), LARGEST_CHUNK), SMALLEST_CHUNK)
+        self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
+        ordinary = _WINDOWS_HELD * min(self._size * self._chunk_size, source.total_bytes)
+        self._floor = Allowance(resources.budget, "reading ahead", ordinary)
+        self._large_records = Allowance(resources.budget, "this stream's large records")
+        self._untaken: deque[FileQueue] = deque()
+        self._paused: dict[asyncio.Future[None], FileQueue | None] = {}
+        self._arrival = asyncio.Event()
+        self._awaited: FileQueue | None = None
+        self.waiting_on_storage = 0.0
+        self._tasks = [asyncio.create_task(self._work()) for _ in range(self._size)]
+
+    def take(self) -> FileQueue | None:
+        """The plan's next file, if a reader has begun it. Safe on the consumer's thread."""
+        if not self._untaken:
+            return None
+        queue = self._untaken.popleft()
+        queue.taken = True
+        return queue
+
+    def resume_readers(self) -> None:
+        """The consumer calls this on the event loop after taking files or items."""
+        for pause, queue in list(self._paused.items()):
+            if self._has_room(queue):
+                del self._paused[pause]
+                pause.set_result(None)
+
+    async def wait_for(self, queue: FileQueue | None) -> None:
+        """Until the queue has an item or, given None, until there is a file to take."""
+        self.resume_readers()
+        self._awaited = queue
+        before = queue.waiting_on_storage.seconds if queue else 0
+        while not (queue.items if queue else self._untaken):
+            self._arrival.clear()
+            await self._arrival.wait()
+        if queue:
+            self.waiting_on_storage += queue.waiting_on_storage.seconds - before
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._paused.clear()
+        self._untaken.clear()
+        self._tasks.clear()
+        self._floor.close()
+        self._large_records.close()
+
+    def _has_room(self, queue: FileQueue | None) -> bool:
+        return not queue.items if queue else len(self._untaken) < self._size
+
+    async def _room_in(self, queue: FileQueue | None) -> None:
+        while not self._has_room(queue):
+            pause = asyncio.get_running_loop().create_future()
+            self._paused[pause] = queue
+            await pause
+
+    def _announce(self, queue: FileQueue | None) -> None:
+        if queue is self._awaited:
+            self._arrival.set()
+
+    async def _work(self) -> None:
+        while True:
+            await self._room_in(None)
+            if (planned := next(self._plan, None)) is None:
+                return
+            queue = FileQueue(*planned)
+            self._untaken.append(queue)
+            self._announce(None)
+            try:
+                await self._read_file(queue)
+                queue.items.append(None)
+            except Exception as failure:
+                queue.items.append(reportable(failure))
+            self._announce(queue)
+
+    async def _read_file(self, queue: FileQueue) -> None:
+        file, storage = self._source.files[queue.index], self._source.storage
+        reads: deque[asyncio.Task[Bytes]] = deque()
+        with queue.waiting_on_storage:
+            size = min(HEAD_BYTES if queue.place.offset else self._chunk_size, file.size)
+            data = await storage.read(file, 0, size) if size else NO_BYTES
+        self._resources.totals.bytes_read += size
+        decoder = self._source.decoder(file, data[:HEAD_BYTES], queue.place)
+        data = data[decoder.start :]
+        requested = received = decoder.start + len(data)
+        try:
+            while True:
+                depth = self._reads_a_lane if queue.taken else 1
+                while requested < file.size and len(reads) < depth:
+                    size = min(self._chunk_size, file.size - requested)
+                    reads.append(asyncio.create_task(storage.read(file, requested, size)))
+                    requested += size
+                await self._decode(decoder, data, received >= file.size, queue)
+                if decoder.done or queue.abandoned:
+                    return
+                await self._room_in(queue)
+                with queue.waiting_on_storage:
+                    data = await reads.popleft()
+                received += len(data)
+                self._resources.totals.bytes_read += len(data)
+        finally:
+            for read in reads:
+                if not read.cancel() and not read.cancelled():
+                    read.exception()  # nobody needs these bytes any more
+
+    async def _decode(self, decoder: Decoder, data: Bytes, last: bool, queue: FileQueue) -> None:
+        pieces, more = decoder.decode(data, last), True
+        while more and not queue.abandoned:
+            items, more = await self._resources.compute.run(next, pieces)
+            queue.items.extend(items)
+            self._announce(queue)
+            if decoder.pending_bytes > self._chunk_size:
+                # Its pieces, their joined copy and its predecessor. The reader keeps the claim
+                # for its next file, since the record outlives the reading of this one.
+                self._large_records.claim(asyncio.current_task(), 3 * decoder.pending_bytes)
+            if more:
+                await self._room_in(queue)

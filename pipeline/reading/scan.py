@@ -1,0 +1,72 @@
+"""Goes through files once, as written, for counting, verifying and sampling."""
+
+from collections.abc import AsyncIterator, Iterable
+from types import TracebackType
+from typing import Self
+
+from pipeline.errors import Error
+from pipeline.reading.items import Chunk, Damage, Item, Place
+from pipeline.reading.pool import FileQueue, ReaderPool, Resources
+from pipeline.reading.source import Source
+
+_PARALLELISM = 16
+
+
+class Scan:
+    """Yields (file index, item) with the files' items mixed, and None as each file's last item.
+
+    `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
+    and ends only its own file.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        resources: Resources,
+        indexes: Iterable[int] | None = None,
+        lanes: int = _PARALLELISM,
+    ) -> None:
+        chosen = range(len(source.files)) if indexes is None else list(indexes)
+        self._files_left = len(chosen)
+        self._lane_count = lanes
+        self._lanes: list[FileQueue] = []
+        plan = ((index, Place()) for index in chosen)
+        self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._pool.close()
+
+    def abandon(self, index: int) -> None:
+        """Stop reading this file. Its last item is still to come."""
+        for queue in self._lanes:
+            queue.abandoned |= queue.index == index
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, Item | Error | None]:
+        while self._files_left and len(self._lanes) < self._lane_count:
+            await self._pool.wait_for(None)
+            self._lanes += filter(None, [self._pool.take()])
+            self._files_left -= 1
+        if not self._lanes:
+            raise StopAsyncIteration
+        queue = self._lanes.pop(0)
+        await self._pool.wait_for(queue)
+        item = queue.items.popleft()
+        if isinstance(item, Chunk | Damage):
+            self._lanes.append(queue)
+        return queue.index, item
+
+    async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
+        """Only the records; the first damage or failure is raised."""
+        async for index, item in self:
+            if isinstance(item, Chunk):
+                yield index, item
+            elif item:
+                raise item.error if isinstance(item, Damage) else item

@@ -1,0 +1,41 @@
+"""What the pipeline needs from a place that holds files. Paths are relative to its root."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from pipeline.native.jit import Bytes
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    size: int
+    version: str  # changes whenever the contents may have
+
+
+@dataclass(frozen=True, slots=True)
+class Folder:
+    path: str  # "" for the root
+    identity: str  # the same for two paths that lead to one folder
+
+
+class Storage(Protocol):
+    root: str
+    """The absolute path or URL that a pattern may start with. Never put it in an error."""
+
+    window: int
+    """The bytes that one stream should have on request to keep this storage busy."""
+
+    def find(self, path: str) -> File | Folder | None:
+        """Blocks. The path is clean: no `..`, and no slash at either end."""
+
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[File | Folder]:
+        """Blocks. The entries whose names are wanted, in any order."""
+
+    async def read(self, file: File, offset: int, size: int) -> Bytes:
+        """Exactly `size` bytes of this version of the file, or an error that names it."""
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name

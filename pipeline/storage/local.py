@@ -1,0 +1,108 @@
+"""A folder on this machine."""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pipeline.errors import DataLoss, NotFound, PermissionDenied, Unavailable, quoted
+from pipeline.limits import MIB
+from pipeline.native.jit import Bytes
+from pipeline.storage.base import File, Folder, join
+from pipeline.workers import Pool
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class LocalStorage:
+    """Holds no descriptor between reads: each read opens the path and checks what it finds."""
+
+    window = 8 * MIB
+
+    def __init__(self, root: str, disk: Pool, follow_symlinks: bool = False) -> None:
+        self.root = os.path.abspath(root)
+        self._real_root = os.path.realpath(root)
+        self._disk = disk
+        self._follow_symlinks = follow_symlinks
+
+    def find(self, path: str) -> File | Folder | None:
+        location = os.path.join(self._real_root, path)
+        # Before stat, so that the answer does not tell what exists outside.
+        if not self._follow_symlinks and not self._contains(os.path.realpath(location)):
+            raise PermissionDenied(
+                f"{quoted(path)} leads outside ROOT through a symbolic link; "
+                "start the server with --follow-symlinks to allow that",
+                file=path,
+            )
+        try:
+            with _explained(path):
+                return _entry(path, os.stat(location))
+        except NotFound:
+            return None
+
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[File | Folder]:
+        with _explained(folder), os.scandir(os.path.join(self._real_root, folder)) as listing:
+            for child in listing:
+                if not wanted(child.name):
+                    continue
+                path = join(folder, child.name)
+                if child.is_symlink():
+                    if (entry := self.find(path)) is None:
+                        raise NotFound(f"{quoted(path)} is a broken symbolic link", file=path)
+                else:
+                    with _explained(path):
+                        entry = _entry(path, child.stat())
+                if entry:
+                    yield entry
+
+    async def read(self, file: File, offset: int, size: int) -> Bytes:
+        return await self._disk.run(self._read, file, offset, size)
+
+    def _read(self, file: File, offset: int, size: int) -> Bytes:
+        data, filled = np.empty(size, np.uint8), 0
+        with _explained(file.path):
+            # O_NONBLOCK: a FIFO swapped in for the file must not hang the thread.
+            descriptor = self._open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                while filled < size and (
+                    count := os.preadv(descriptor, [data[filled:].data], offset + filled)
+                ):
+                    filled += count
+                now = _entry(file.path, os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        if filled < size or now != file:
+            how = "shortened" if isinstance(now, File) and now.size < file.size else "replaced"
+            raise DataLoss(
+                f"{quoted(file.path)} was {how} or changed after it was listed", file=file.path
+            )
+        return data
+
+    def _open(self, path: str, flags: int) -> int:
+        return os.open(os.path.join(self._real_root, path), flags)
+
+    def _contains(self, location: str) -> bool:
+        return os.path.commonpath([self._real_root, location]) == self._real_root
+
+
+def _entry(path: str, status: os.stat_result) -> File | Folder | None:
+    if stat.S_ISDIR(status.st_mode):
+        return Folder(path, f"{status.st_dev}:{status.st_ino}")
+    if stat.S_ISREG(status.st_mode):
+        return File(path, status.st_size, f"{status.st_ino}:{status.st_mtime_ns}")
+    return None
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    """Turns an OSError into our own, without the absolute path that it carries."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _ABSENT:
+            raise NotFound(f"{quoted(path)} no longer exists", file=path) from None
+        kind = PermissionDenied if isinstance(error, PermissionError) else Unavailable
+        raise kind(f"cannot read {quoted(path)}: {error.strerror}", file=path) from None
