@@ -1,0 +1,1 @@
+"""TensorFlow's ops, applied to data that arrives in a request."""

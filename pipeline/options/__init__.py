@@ -1,0 +1,1 @@
+"""The options model: plain JSON and AttrValue JSON, validated in one place."""

@@ -1,0 +1,156 @@
+"""Reads one feature from many records.
+
+Each kernel overwrites a cell that does not fit with BAD, and returns how many there were.
+"""
+
+from __future__ import annotations
+
+from pipeline.native.intrinsics import copy, load32, load64, store32, store64
+from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from pipeline.parsing.wire_kernels import (
+    BAD,
+    FIELD_1,
+    MISSING,
+    cell_of,
+    field,
+    item_size,
+    read_values,
+    span_of,
+)
+
+# A dense column: its key, kind, values a record, the output bytes a record before it, where its
+# default lies (MISSING if it has none), and whether a feature with no kind takes the default.
+KEY, KIND, WIDTH, BEFORE, DEFAULT, NO_KIND_IS_MISSING = range(6)
+_TILE = 32  # records whose bytes stay in the CPU's cache while all their columns are read
+
+
+@inline
+def _put(out: MutableBytes, to: int, source: Bytes, at: int, size: int) -> None:
+    if size == 8:
+        store64(out, to, load64(source, at))
+    elif size == 4:
+        store32(out, to, load32(source, at))
+    else:
+        copy(out, to, source, at, size)
+
+
+@inline
+def _pad(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
+    """Repeat `filler` from `to` to `end`, doubling what is already there."""
+    if to < end:
+        copy(out, to, filler, 0, len(filler))
+        done = len(filler)
+        while to + done < end:
+            size = min(done, end - to - done)
+            copy(out, to + done, out, to, size)
+            done += size
+
+
+@kernel
+def read_dense(
+    data: Bytes, cells: Table, columns: Table, defaults: Bytes, out: MutableBytes
+) -> int:
+    bad, records = 0, len(cells)
+    for tile in range(0, records, _TILE):
+        for column in columns:
+            key, kind, width, default = column[KEY], column[KIND], column[WIDTH], column[DEFAULT]
+            size = width * item_size(kind)
+            to = column[BEFORE] * records + tile * size
+            for record in range(tile, min(tile + _TILE, records)):
+                cell = cells[record, key]
+                count = read_values(data, cell, kind, out, to, width)
+                if count == MISSING and cell != MISSING and not column[NO_KIND_IS_MISSING]:
+                    count = 0
+                if count == MISSING and default != MISSING:
+                    _put(out, to, defaults, default, size)
+                elif count != width:
+                    cells[record, key] = BAD
+                    bad += 1
+                to += size
+    return bad
+
+
+@kernel
+def count_values(
+    data: Bytes, cells: Ints, kind: int, stride: int, splits: Ints, none: MutableBytes
+) -> int:
+    """`splits` counts rows of `stride` values. `none` is an empty array."""
+    bad = splits[0] = 0
+    for index in range(len(cells)):
+        count = read_values(data, cells[index], kind, none, 0, 0)
+        if count == BAD or (stride > 1 and count > 0 and count % stride):
+            cells[index], count = BAD, 0
+            bad += 1
+        splits[index + 1] = splits[index] + (
+            max(count, 0) // stride if stride > 1 else max(count, 0)
+        )
+    return bad
+
+
+@kernel
+def read_rows(
+    data: Bytes, cells: Ints, kind: int, splits: Ints, length: int, filler: Bytes, out: MutableBytes
+) -> int:
+    """Write the rows that `count_values` found, each the size of `filler`.
+
+    They go end to end if `length` is negative, and are otherwise cut or padded to it.
+    """
+    bad, to, stride = 0, 0, len(filler) // item_size(kind)
+    for index in range(len(cells)):
+        rows = splits[index + 1] - splits[index]
+        room = rows if length < 0 else length
+        rows = min(rows, room)
+        if rows and read_values(data, cells[index], kind, out, to, rows * stride) == BAD:
+            cells[index] = BAD
+            bad += 1
+        _pad(out, to + rows * len(filler), to + room * len(filler), filler)
+        to += room * len(filler)
+    return bad
+
+
+@kernel
+def split_steps(data: Bytes, lists: Ints, required: bool, splits: Ints, steps: Ints) -> int:
+    """Count each feature list's steps into `splits`, and keep as many cells as `steps` holds."""
+    bad = total = splits[0] = 0
+    for record in range(len(lists)):
+        at, end = span_of(lists[record]) if lists[record] >= 0 else (0, 0)
+        while 0 <= at < end:
+            start, at = field(data, at, end, FIELD_1)
+            if total < len(steps):
+                steps[total] = cell_of(start, at)
+            total += 1
+        if at == BAD or (required and lists[record] == MISSING):
+            lists[record], total = BAD, splits[record]
+            bad += 1
+        splits[record + 1] = total
+    return bad
+
+
+@kernel
+def read_steps(
+    data: Bytes,
+    lists: Ints,
+    kind: int,
+    length: int,
+    filler: Bytes,
+    fill_gaps: bool,
+    out: MutableBytes,
+) -> int:
+    """Write `length` steps a record, each the size of `filler`, from lists already split once."""
+    bad, width = 0, len(filler) // item_size(kind)
+    for record in range(len(lists)):
+        to = record * length * len(filler)
+        stop = to + length * len(filler)
+        at, end = span_of(lists[record]) if lists[record] >= 0 else (0, 0)
+        while 0 <= at < end and to < stop:
+            start, at = field(data, at, end, FIELD_1)
+            count = read_values(data, cell_of(start, at), kind, out, to, width)
+            if count == MISSING and fill_gaps:
+                copy(out, to, filler, 0, len(filler))
+            elif count != width:
+                lists[record] = BAD
+                bad += 1
+                break
+            to += len(filler)
+        _pad(out, to, stop, filler)
+    return bad

@@ -1,0 +1,121 @@
+"""`decode` and `cast`, applied to all of a batch's values at once."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from pipeline import protos
+from pipeline.errors import InvalidArgument
+from pipeline.parsing.columns import Column, Decode
+from pipeline.records import Admit
+from pipeline.tensors.dtypes import BOOL, DType
+from pipeline.tensors.proto import tensor_from_proto
+from pipeline.tensors.types import Array, Shape, Strings, Tensor, dtype_of, raw_bytes
+
+
+class BadValues(Exception):
+    """`where` marks the values that cannot be converted; `why` describes one, by flat index."""
+
+    def __init__(self, where: Array, why: Callable[[int], str]) -> None:
+        self.where = where
+        self.why = why
+
+
+def convert(column: Column, values: Tensor, admit: Admit) -> Tensor:
+    """`values` is flat. The result has one row for each of them."""
+    if column.decode and isinstance(values, Strings):
+        decode = _decode_raw if column.decode.form == "raw" else _decode_tensors
+        values = decode(values, column.decode, admit)
+    if column.cast and not isinstance(values, Strings):
+        admit(values.size * column.cast.numpy.itemsize)
+        values = _cast(values, column.cast)
+    return values
+
+
+def _resolved(shape: Shape | None, count: int) -> Shape:
+    if shape is None:
+        return (count,)
+    known = abs(math.prod(shape)) or 1
+    return tuple(count // known if size < 0 else size for size in shape)
+
+
+def _view(data: Array, dtype: DType, shape: Shape) -> Array:
+    return (data != 0 if dtype is BOOL else data.view(dtype.numpy)).reshape(shape)
+
+
+def _decode_raw(strings: Strings, decode: Decode, admit: Admit) -> Array:
+    item_size = decode.dtype.numpy.itemsize
+    shape = _resolved(decode.shape, int(strings.sizes[0]) // item_size if strings.size else 0)
+    size = math.prod(shape) * item_size
+    if (wrong := strings.sizes != size).any():
+        wanted = f"{decode.dtype.name}{list(shape)} needs {size}"
+        raise BadValues(wrong, lambda at: f"has {strings.sizes[at]} bytes, but {wanted}")
+    return _view(strings.data, decode.dtype, (strings.size, *shape))
+
+
+def _decode_tensors(strings: Strings, decode: Decode, admit: Admit) -> Array:
+    """TensorFlow writes the same header before every tensor of one type and shape, so a
+    comparison finds the contents. Only a tensor that is spelled otherwise goes to protobuf."""
+    starts, dtype = strings.starts, decode.dtype
+
+    def read(index: int) -> Tensor | str:
+        serialized = strings.data[starts[index] :][: strings.sizes[index]].tobytes()
+        try:
+            return tensor_from_proto(protos.TensorProto.FromString(serialized), admit)
+        except (DecodeError, InvalidArgument) as error:
+            return f"is not a serialized tensor: {error}"
+
+    shape = decode.shape
+    if shape is None or -1 in shape:
+        first = read(0) if strings.size else ""
+        found = (0,) if isinstance(first, str) else first.shape
+        shape = found if shape is None else _resolved(shape, math.prod(found))
+    size = math.prod(shape) * dtype.numpy.itemsize
+    admit(2 * strings.size * size)
+    model = protos.TensorProto(dtype=dtype.number, tensor_content=bytes(size))
+    model.tensor_shape.SetInParent()
+    for dim in shape:
+        model.tensor_shape.dim.add(size=dim)
+    header = np.frombuffer(model.SerializeToString()[: model.ByteSize() - size], np.uint8)
+
+    usual = strings.sizes == len(header) + size
+    rows = (strings if usual.all() else strings[usual]).data.reshape(-1, len(header) + size)
+    out = np.empty((strings.size, size), np.uint8)
+    out[usual] = rows[:, len(header) :]
+    usual[usual.copy()] = (rows[:, : len(header)] == header).all(axis=1)
+    problems = {}
+    for index in np.flatnonzero(~usual).tolist():
+        if isinstance(tensor := read(index), str):
+            problems[index] = tensor
+        elif isinstance(tensor, Strings) or dtype_of(tensor) is not dtype or tensor.shape != shape:
+            held = f"{dtype_of(tensor).name}{list(tensor.shape)}"
+            problems[index] = f"holds a tensor of {held}, not {dtype.name}{list(shape)}"
+        else:
+            out[index] = raw_bytes(tensor)
+    if problems:
+        raise BadValues(np.isin(np.arange(strings.size), list(problems)), problems.__getitem__)
+    return _view(out.reshape(-1), dtype, (strings.size, *shape))
+
+
+def _cast(values: Array, dtype: DType) -> Array:
+    """As tf.cast, except that a value which the type cannot hold is an error."""
+    source = dtype_of(values)
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype.numpy)
+        if dtype is BOOL or source is BOOL:
+            return result
+        if dtype.is_float:
+            fits = np.isfinite(result) | ~np.isfinite(values)
+        else:
+            limits = np.iinfo(dtype.numpy)
+            whole = np.trunc(values.astype(np.float64)) if source.is_float else values
+            fits = (whole >= limits.min) & (whole < limits.max + 1)
+    if not fits.all():
+        rows, fitting = values.reshape(len(values), -1), fits.reshape(len(values), -1)
+        raise BadValues(
+            ~fitting.all(axis=1),
+            lambda at: f"has the value {rows[at][~fitting[at]][0]}, out of range for {dtype.name}",
+        )
+    return result

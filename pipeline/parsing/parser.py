@@ -1,0 +1,137 @@
+"""The one parser, for streams and for /v1/parse."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline.errors import DataLoss, Error
+from pipeline.parsing import column_kernels
+from pipeline.parsing.columns import KIND_TAGS, Column
+from pipeline.parsing.explain import explain
+from pipeline.parsing.index import KeyIndex, read_message
+from pipeline.parsing.reader import ColumnReader, Fillers
+from pipeline.parsing.wire_kernels import BAD, MISSING
+from pipeline.records import Admit, Records, Unparsable
+from pipeline.tensors.dtypes import FLOAT32, INT64, STRING
+from pipeline.tensors.types import Feature, Features, Slab, SlabLayout
+
+
+class _Suspects(Exception):
+    """Records that the kernels did not accept: unusual, malformed, or unlike their specs."""
+
+    def __init__(self, indexes: set[int]) -> None:
+        self.indexes = indexes
+
+
+class Parser:
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._names = tuple(column.name for column in columns)
+        lists = any(column.is_list for column in columns)
+        self._index = KeyIndex(((column.is_list, column.key) for column in columns), lists)
+        self._fillers = Fillers(columns)
+
+        # All fixed columns are read by one call into one array, 8-byte items first. Those that
+        # need nothing further lie side by side, as a slab for each type.
+        groups = [
+            [
+                column
+                for column in columns
+                if column.is_fixed and (column.dtype, column.is_converted) == (dtype, converted)
+            ]
+            for dtype in (STRING, INT64, FLOAT32)
+            for converted in (False, True)
+        ]
+        self._slabs: list[tuple[SlabLayout, int]] = []
+        self._fixed_starts: dict[str, int] = {}
+        table, defaults, self._fixed_bytes = [], bytearray(), 0
+        for group in filter(None, groups):
+            if group[0].dtype is not STRING and not group[0].is_converted:
+                layout = SlabLayout(group[0].dtype, {column.name: column.shape for column in group})
+                self._slabs.append((layout, self._fixed_bytes))
+            for column in group:
+                default = MISSING if column.default is None else len(defaults)
+                defaults += b"" if column.default is None else self._fillers[column].tobytes()
+                where = self._index.columns[False, column.key], KIND_TAGS[column.dtype]
+                table.append(
+                    (*where, column.width, self._fixed_bytes, default, column.no_kind_is_missing)
+                )
+                self._fixed_starts[column.name] = self._fixed_bytes
+                self._fixed_bytes += column.width * (4 if column.dtype is FLOAT32 else 8)
+        self._fixed_table = np.array(table, np.int64).reshape(-1, 6)
+        self._defaults = np.frombuffer(bytes(defaults), np.uint8)
+        in_slabs = {name for layout, _ in self._slabs for name in layout.shapes}
+        self._loose = [column for column in columns if column.name not in in_slabs]
+
+    def assemble(self, records: Records, admit: Admit) -> tuple[Features, int]:
+        rewritten: set[int] = set()
+        while True:
+            spent = _Spending(admit)
+            try:
+                return self._read(records, spent), len(records)
+            except _Suspects as suspects:
+                admit(-spent.total)
+                records = self._rewrite(records, suspects.indexes, rewritten)
+
+    def _rewrite(self, records: Records, suspects: set[int], rewritten: set[int]) -> Records:
+        """Put suspects in canonical form. One that is still suspect after that is at fault."""
+        faults: dict[int, Error] = {}
+        replacements = {}
+        for index in sorted(suspects):
+            if (message := read_message(records[index], self._index.lists)) is None:
+                kind = "SequenceExample" if self._index.lists else "Example"
+                faults[index] = DataLoss(f"it is not a well-formed {kind}")
+            elif index in rewritten:
+                faults[index] = next(filter(None, (explain(c, message) for c in self._columns)))
+            else:
+                replacements[index] = message.SerializeToString()
+        # Go again while any record's verdict is open, so that the earliest fault is known.
+        if not replacements:
+            raise Unparsable(faults)
+        rewritten.update(replacements)
+        return records.replacing(replacements)
+
+    def _read(self, records: Records, admit: Admit) -> Features:
+        count = len(records)
+        cells, notes, unusual = self._index.locate(records, admit)
+        reader = ColumnReader(records, self._fillers, admit)
+        if unusual:
+            reader.suspect(notes == BAD)
+        admit(count * self._fixed_bytes)
+        fixed = np.empty(count * self._fixed_bytes, np.uint8)
+        if column_kernels.read_dense(records.data, cells, self._fixed_table, self._defaults, fixed):
+            reader.suspect((cells == BAD).any(axis=1))
+
+        pending = []
+        for column in self._loose:
+            if column.is_fixed:
+                pending.append(
+                    reader.fixed(column, fixed[count * self._fixed_starts[column.name] :])
+                )
+            else:
+                key = self._index.columns[column.is_list, column.key]
+                pending.append(reader.variable(column, cells[:, key].copy()))
+        if reader.suspects:
+            raise _Suspects(reader.suspects)
+        loose: dict[str, Feature] = {rows.column.name: reader.finish(rows) for rows in pending}
+        slabs = [
+            Slab(
+                layout,
+                count,
+                np.frombuffer(fixed, layout.dtype.numpy, count * layout.width, count * start),
+            )
+            for layout, start in self._slabs
+        ]
+        return Features(loose, slabs, self._names)
+
+
+class _Spending:
+    """Remembers what one attempt was admitted, so that it can be given back."""
+
+    def __init__(self, admit: Admit) -> None:
+        self._admit = admit
+        self.total = 0
+
+    def __call__(self, size: int) -> None:
+        self._admit(size)
+        self.total += size

@@ -1,0 +1,183 @@
+"""Protobuf's wire format, as far as a Feature message uses it.
+
+Every array of records ends in PADDING spare bytes, so an 8-byte load inside a record is safe.
+A cell is the span of one message, packed as `start << 32 | end`.
+"""
+
+from __future__ import annotations
+
+from pipeline.native.intrinsics import (
+    copy,
+    count_ones,
+    load8,
+    load32,
+    load64,
+    shift_right,
+    signed,
+    store32,
+    store64,
+    trailing_zeros,
+    wrapping_multiply,
+)
+from pipeline.native.jit import Bytes, MutableBytes, inline, outline
+
+# The tags of length-delimited fields. In a Feature they select the kind.
+FIELD_1, FIELD_2, FIELD_3 = 0x0A, 0x12, 0x1A
+BYTES_LIST, FLOAT_LIST, INT64_LIST = FIELD_1, FIELD_2, FIELD_3
+_UNPACKED_INT, _UNPACKED_FLOAT = 0x08, 0x0D
+# In place of a cell or a count. BAD is whatever the kernel will not vouch for.
+MISSING, BAD = -1, -2
+
+_CONTINUES = signed(0x8080808080808080)
+_GATHER_HIGH_BITS = 0x0002040810204081
+
+
+@inline
+def cell_of(start: int, end: int) -> int:
+    return start << 32 | end
+
+
+@inline
+def span_of(cell: int) -> tuple[int, int]:
+    return cell >> 32, cell & 0xFFFFFFFF
+
+
+@inline
+def item_size(kind: int) -> int:
+    """A string is output as its span: `start << 32 | size`."""
+    return 4 if kind == FLOAT_LIST else 8
+
+
+@inline
+def first_bytes(word: int, count: int) -> int:
+    """Keeps 1 to 8 bytes."""
+    return word & shift_right(-1, 64 - 8 * count)
+
+
+@inline
+def _squeeze(word: int) -> int:
+    """Joins the low seven bits of each byte."""
+    word = word & 0x007F007F007F007F | (word & 0x7F007F007F007F00) >> 1
+    word = word & 0x00003FFF00003FFF | (word & 0x3FFF00003FFF0000) >> 2
+    return word & 0x000000000FFFFFFF | (word & 0x0FFFFFFF00000000) >> 4
+
+
+@inline
+def _varint_size(word: int) -> int:
+    """9 if it does not end within the word."""
+    return (trailing_zeros(~word & _CONTINUES) >> 3) + 1
+
+
+@inline
+def field(data: Bytes, at: int, end: int, tag: int) -> tuple[int, int]:
+    """The span of the payload at `at`. Its end is BAD if the tag differs or it passes `end`."""
+    word = load64(data, at)
+    if word & 0x80FF == tag:
+        start, size = at + 2, (word >> 8) & 0x7F
+    else:
+        width = _varint_size(word >> 8)
+        if word & 0xFF != tag or width > 5:
+            return at, BAD
+        start, size = at + 1 + width, _squeeze(first_bytes(word >> 8, width))
+    return start, start + size if start + size <= end else BAD
+
+
+@inline
+def _varint_ends(data: Bytes, at: int, end: int) -> int:
+    """One bit for each of the next 64 bytes that ends a varint."""
+    size = min(end - at, 64)
+    ends = 0
+    for skipped in range(0, size, 8):
+        high_bits = ~load64(data, at + skipped) & _CONTINUES
+        ends |= shift_right(wrapping_multiply(high_bits, _GATHER_HIGH_BITS), 56) << skipped
+    return ends & shift_right(-1, 64 - size)
+
+
+@inline
+def _read_varints(data: Bytes, at: int, end: int, out: MutableBytes, to: int, room: int) -> int:
+    """Finding 64 bytes' ends at once lets the CPU decode several varints side by side."""
+    if at < end and load8(data, end - 1) & 0x80:
+        return BAD
+    count = 0
+    for block in range(at, end, 64):
+        ends = _varint_ends(data, block, end)
+        wanted = min(count_ones(ends), room - count)
+        place = to + 8 * count
+        count += count_ones(ends)
+        for _ in range(wanted):
+            size = block + trailing_zeros(ends) + 1 - at
+            if size <= 8:
+                value = _squeeze(first_bytes(load64(data, at), size))
+            elif size <= 10:
+                rest = _squeeze(first_bytes(load64(data, at + 8), size - 8))
+                value = _squeeze(load64(data, at)) | rest << 56
+            else:
+                return BAD
+            store64(out, place, value)
+            place += 8
+            at += size
+            ends &= ends - 1
+    return count
+
+
+@outline
+def _read_list(
+    data: Bytes, at: int, end: int, kind: int, out: MutableBytes, to: int, room: int
+) -> int:
+    at, stop = field(data, at, end, kind)
+    if stop != end:
+        return BAD
+    count = 0
+    while at < end:
+        start, stop = field(data, at, end, FIELD_1)
+        if stop == BAD:  # perhaps one unpacked number
+            start = stop = at + 1
+            if kind == FLOAT_LIST and load8(data, at) == _UNPACKED_FLOAT:
+                stop += 4
+            elif kind == INT64_LIST and load8(data, at) == _UNPACKED_INT:
+                while stop < end and load8(data, stop) & 0x80:
+                    stop += 1
+                stop += 1
+            if stop == start or stop > end:
+                return BAD
+        if kind == BYTES_LIST:
+            found = 1
+            if count < room:
+                store64(out, to + 8 * count, start << 32 | stop - start)
+        elif kind == FLOAT_LIST:
+            found = BAD if (stop - start) & 3 else (stop - start) >> 2
+            if count < room and found > 0:
+                copy(out, to + 4 * count, data, start, 4 * min(found, room - count))
+        else:
+            found = _read_varints(data, start, stop, out, to + 8 * count, room - count)
+        if found == BAD:
+            return BAD
+        count += found
+        at = stop
+    return count
+
+
+@inline
+def read_values(data: Bytes, cell: int, kind: int, out: MutableBytes, to: int, room: int) -> int:
+    """Write a Feature's first `room` values at byte `to`, and return how many it has.
+
+    MISSING stands for an absent feature and for one with no kind set.
+    """
+    at, end = span_of(cell)
+    if cell < 0 or at == end:
+        return min(cell, MISSING)
+    size = end - at - 4
+    # Most features are one short packed run, whose four header bytes follow from its size.
+    if 0 < size < 126 and load32(data, at) == kind | (size + 2) << 8 | FIELD_1 << 16 | size << 24:
+        if kind == INT64_LIST and room:
+            word = load64(data, at + 4)
+            if size <= 8 and _varint_size(word) == size:
+                store64(out, to, _squeeze(first_bytes(word, size)))
+                return 1
+        elif kind == FLOAT_LIST and size == 4 * room:
+            if room == 1:
+                store32(out, to, load32(data, at + 4))
+            else:
+                copy(out, to, data, at + 4, size)
+            return room
+    return _read_list(data, at, end, kind, out, to, room)

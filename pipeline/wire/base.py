@@ -1,0 +1,24 @@
+"""What the two formats have in common."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
+
+from pipeline.tensors.types import Features
+
+Piece: TypeAlias = bytes | memoryview
+"""A message is a list of these, so that large tensors are not copied just to be joined."""
+
+
+class Format(Protocol):
+    is_text: bool
+    stream_media_type: str
+    media_type: str
+
+    def render(self, features: Features) -> Any:
+        """The costly part of a batch message, done on a worker thread."""
+
+    def message(self, fields: Mapping[str, Any], body: Any = None) -> list[Piece]:
+        """One whole message. `body` comes from `render`."""
+
+    def framed(self, message: list[Piece]) -> list[Piece]:
+        """The message as it stands among others in an HTTP stream."""
