@@ -1,0 +1,1 @@
+"""The record order, and positions in it. No I/O happens here."""

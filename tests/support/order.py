@@ -1,0 +1,62 @@
+"""The record order as docs/order.md states it, in plain Python."""
+
+import hashlib
+import math
+from fractions import Fraction
+
+MASK = (1 << 64) - 1
+
+
+def draw(purpose, seed, epoch, counter, below):
+    key = int.from_bytes(
+        hashlib.sha256(f"{purpose}:{seed}:{epoch}".encode()).digest()[:8], "little"
+    )
+    word = (key + (counter + 1) * 0x9E3779B97F4A7C15) & MASK
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & MASK
+    return (word ^ word >> 31) % below
+
+
+def permuted(items, purpose, seed, epoch):
+    items = list(items)
+    for first in range(len(items) - 1):
+        other = first + draw(purpose, seed, epoch, first, len(items) - first)
+        items[first], items[other] = items[other], items[first]
+    return items
+
+
+def interleaved(files, parallelism):
+    lanes, waiting = [list(file) for file in files[:parallelism]], files[parallelism:]
+    while lanes:
+        following = []
+        for lane in lanes:
+            yield from lane[:16]
+            if len(lane) >= 16:
+                following.append(lane[16:])
+            elif waiting:
+                following.append(list(waiting.pop(0)))
+        lanes = following
+
+
+def epoch_order(
+    files,
+    epoch=0,
+    file_random_seed=301,
+    file_buffer_size=10_000,
+    file_parallelism=16,
+    file_shuffle_shift_ratio=0,
+    shuffle=True,
+):
+    if not shuffle:
+        return [record for file in files for record in file]
+    files = permuted(files, "files", file_random_seed, epoch)
+    shift = math.floor(Fraction(str(file_shuffle_shift_ratio)) * len(files))
+    buffer, out = [], []
+    for entered, record in enumerate(interleaved(files[shift:] + files[:shift], file_parallelism)):
+        if entered < file_buffer_size:
+            buffer.append(record)
+        else:
+            slot = draw("buffer", file_random_seed, epoch, entered, file_buffer_size)
+            out.append(buffer[slot])
+            buffer[slot] = record
+    return out + permuted(buffer, "drain", file_random_seed, epoch)
