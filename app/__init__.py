@@ -1,0 +1,1 @@
+"""The web layer and the command line: validate, call the pipeline, send."""

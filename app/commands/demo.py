@@ -1,0 +1,82 @@
+"""`recordfeed demo`."""
+
+import asyncio
+import logging
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import recordfeed
+from app.commands.serve import read_settings, start_server
+from app.logs import configure_logs
+from app.sample_data import write_sample
+from app.server import Server
+from pipeline.native.warmup import prepare_kernels
+
+_USUAL_PORT = 8000
+
+
+def demo(
+    port: Annotated[
+        int | None, typer.Option(help="By default 8000, or any if that is taken.")
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Exit after the first stream.")] = False,
+) -> None:
+    """Write sample data, serve it, stream it, and print lines to try."""
+    configure_logs(level=logging.WARNING)
+    asyncio.run(prepare_kernels())
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the sample is removed
+    with tempfile.TemporaryDirectory(prefix="recordfeed-demo-") as root:
+        write_sample(Path(root))
+        settings = read_settings(
+            {"root": root, "host": "127.0.0.1", "port": _free_port() if port is None else port}
+        )
+        server = start_server(
+            settings.model_copy(update={"token": None, "tls_cert": None, "tls_key": None})
+        )
+        serving = threading.Thread(target=server.run, daemon=True)
+        serving.start()
+        try:
+            _show(server)
+            if not once:
+                print("Serving until you press Ctrl-C.", flush=True)
+                serving.join()
+        finally:
+            server.should_exit = True
+            serving.join()
+
+
+def _free_port() -> int:
+    try:
+        socket.create_server(("127.0.0.1", _USUAL_PORT)).close()
+    except OSError:
+        return 0
+    return _USUAL_PORT
+
+
+def _show(server: Server) -> None:
+    client = recordfeed.Client(server.url)
+    with client.stream("train-*", batch_size=256, features="auto", num_epochs=1) as stream:
+        batches = list(stream)
+    records = sum(batch.size for batch in batches)
+    print(f"Streamed {records:,} records in {len(batches)} batches. The first:\n")
+    for name, feature in batches[0].items():
+        if isinstance(feature, np.ndarray):
+            print(f"  {name:8}{feature.dtype} {list(feature.shape)}")
+        else:
+            print(f"  {name:8}{feature.values.dtype}, ragged")
+    print(f"""
+Open {server.url}/ in a browser, or try:
+
+  curl '{server.url}/v1/schema?file_pattern=train-*'
+  curl '{server.url}/v1/records?file_pattern=train-*&limit=2'
+  curl {server.url}/v1/batches -d '{{"file_pattern": "train-*", "batch_size": 2,
+    "max_batches": 1, "features": ["label", "tokens"]}}'
+""")

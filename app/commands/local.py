@@ -1,0 +1,60 @@
+"""What the commands that read files without a server have in common."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from app.commands.serve import read_settings
+from app.logs import configure_logs
+from pipeline.engine import Engine
+from pipeline.native.warmup import prepare_kernels
+
+Result = TypeVar("Result")
+Patterns = Annotated[
+    list[str], typer.Argument(metavar="PATTERN...", help="Files, folders, globs or `name@N`.")
+]
+
+
+def run_locally(
+    patterns: Sequence[str], work: Callable[[Engine, str | list[str]], Awaitable[Result]]
+) -> Result:
+    """Run `work` with an engine that may read what the user may, and the pattern under its root.
+
+    The limits come from the same variables as a server's.
+    """
+    configure_logs(level=logging.WARNING)
+    settings = read_settings({"root": ".", "host": "localhost"})
+    if len(patterns) == 1 and not os.path.exists(patterns[0]) and "," in patterns[0]:
+        patterns = [part.strip() for part in patterns[0].split(",")]
+    paths = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
+    root = os.getcwd()
+    if os.path.commonpath([root, *paths]) != root:
+        root = os.path.commonpath([os.path.dirname(path) for path in paths])
+        while not os.path.isdir(root):
+            root = os.path.dirname(root)
+
+    async def run() -> Result:
+        await prepare_kernels()
+        async with Engine(root, settings, settings.threads, follow_symlinks=True) as engine:
+            return await work(engine, [os.path.relpath(path, root) for path in paths])
+
+    return asyncio.run(run())
+
+
+@contextmanager
+def progress_bar(label: str, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
+    """On standard error, and only if that is a terminal. Yields a function that advances it."""
+    console = Console(stderr=True)
+    columns = (label, BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=total_bytes)
+        yield lambda size: bar.advance(task, size)

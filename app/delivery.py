@@ -1,0 +1,75 @@
+"""The one path from a stream to a client. HTTP and WebSocket differ only in their Sink."""
+
+import asyncio
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any, Protocol
+
+from pipeline.engine import Engine
+from pipeline.errors import Error
+from pipeline.limits import KIB, MIB
+from pipeline.options.stream import StreamOptions
+from pipeline.wire.base import Format, Piece
+from pipeline.wire.formats import FORMATS
+
+Message = list[Piece]
+
+_JOINED_BELOW = 512 * KIB
+_LARGEST_WRITE = MIB
+
+
+class Sink(Protocol):
+    async def send(self, wire: Format, messages: list[tuple[int | None, Message]]) -> None:
+        """Each message comes with its index if it is a batch. Waits while the client is behind."""
+
+    async def fail(self, wire: Format, error: Error) -> None: ...
+
+
+def error_message(wire: Format, error: Error) -> Message:
+    return wire.message({"type": "error", "error": error.as_json()})
+
+
+async def deliver(engine: Engine, options: StreamOptions, sink: Sink) -> None:
+    """Batches, then exactly one `end` or `error`."""
+    wire = FORMATS[options.format]()
+    try:
+        with closing(await engine.open_stream(options, wire.render)) as stream:
+            while batches := await stream.next():
+                await send_batches(
+                    engine, sink, wire, [(batch.fields, batch.body) for batch in batches]
+                )
+        await sink.send(wire, [(None, wire.message(stream.end_fields()))])
+    except Error as error:
+        await sink.fail(wire, error)
+
+
+async def send_batches(
+    engine: Engine, sink: Sink, wire: Format, batches: Iterable[tuple[dict[str, Any], Any]]
+) -> None:
+    messages = [(fields["index"], wire.message(fields, body)) for fields, body in batches]
+    engine.resources.totals.bytes_sent += sum(
+        len(piece) for _, message in messages for piece in message
+    )
+    await sink.send(wire, messages)
+    # A send to a client that has left returns at once; let the watcher notice.
+    await asyncio.sleep(0)
+
+
+def writes(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Small pieces joined, to save system calls; large ones cut, to keep the loop responsive."""
+    small: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if len(piece) < _JOINED_BELOW:
+            small.append(piece)
+            size += len(piece)
+        if small and max(size, len(piece)) >= _JOINED_BELOW:
+            yield b"".join(small)
+            small, size = [], 0
+        if len(piece) >= _JOINED_BELOW:
+            view = memoryview(piece)
+            yield from (
+                view[at : at + _LARGEST_WRITE] for at in range(0, len(view), _LARGEST_WRITE)
+            )
+    if small:
+        yield b"".join(small)

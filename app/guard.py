@@ -1,0 +1,73 @@
+"""Stands before every route: decides who may ask, and gives every failure the one error shape."""
+
+import asyncio
+import hmac
+import re
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.responses import error_response
+from app.settings import Settings, is_loopback
+from pipeline.engine import Engine
+from pipeline.errors import PermissionDenied, Unauthenticated, quoted, reportable
+
+_PUBLIC = re.compile(r"/(|healthz|readyz|docs|openapi\.json|static/.*)")
+_HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d+)?")
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, engine: Engine, ready: asyncio.Event
+    ) -> None:
+        self._app = app
+        self._engine = engine
+        self._ready = ready
+        self._token = settings.token and settings.token.get_secret_value().strip().encode()
+        self._local_only = not self._token and is_loopback(settings.host)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        started = False
+
+        async def send_noting_start(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            public = bool(_PUBLIC.fullmatch(scope["path"]))
+            self._check(Headers(scope=scope), public)
+            if not public:
+                await self._ready.wait()
+            await self._app(scope, receive, send_noting_start)
+        except ClientDisconnect:
+            pass
+        except Exception as failure:
+            error = reportable(failure)
+            self._engine.resources.totals.errors[error.code] += 1
+            if not started:
+                await error_response(error)(scope, receive, send)
+
+    def _check(self, headers: Headers, public: bool) -> None:
+        host = headers.get("host", "localhost")
+        name = _HOST.fullmatch(host)
+        # A page whose own name resolves to loopback would otherwise count as this site.
+        if self._local_only and not (name and is_loopback(name[1] or name[2] or "")):
+            raise PermissionDenied(
+                f"a server without a token answers only to localhost, not to {quoted(host)}; "
+                "set RECORDFEED_TOKEN to use other names"
+            )
+        origin = headers.get("origin")
+        foreign_origin = origin is not None and origin.partition("://")[2].lower() != host.lower()
+        # An image or script tag sends no Origin.
+        foreign_fetch = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not public
+        if foreign_origin or foreign_fetch:
+            raise PermissionDenied("requests from another site's pages are refused")
+        if self._token and not public:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            matches = hmac.compare_digest(given.strip().encode("latin-1"), self._token)
+            if not matches or scheme.lower() != "bearer":
+                raise Unauthenticated("send the server's token as `Authorization: Bearer TOKEN`")

@@ -1,0 +1,26 @@
+"""Liveness and readiness."""
+
+from fastapi import APIRouter, Request
+from starlette.responses import Response
+
+from app.requests import engine_of
+from app.responses import error_response, json_response
+from pipeline.errors import Unavailable
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz")
+async def healthz() -> Response:
+    """The process is alive."""
+    return json_response({"status": "ok"})
+
+
+@router.get("/readyz")
+async def readyz(request: Request) -> Response:
+    """The kernels are compiled, and the server is not shutting down."""
+    if engine_of(request).stopping:
+        return error_response(Unavailable("the server is shutting down"))
+    if not request.app.state.ready.is_set():
+        return error_response(Unavailable("the kernels are still being compiled"))
+    return json_response({"status": "ready"})

@@ -1,0 +1,87 @@
+"""Named streams."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.responses import Response
+
+from app.requests import engine_of, read_options, read_query, while_connected
+from app.responses import json_response
+from app.schemas import body_of, query_of
+from pipeline.errors import InvalidArgument
+from pipeline.options.base import Count, Options, Text
+from pipeline.options.queue import QueueOptions
+from pipeline.options.stream import Format
+from pipeline.wire.formats import FORMATS
+
+router = APIRouter(prefix="/v1/streams", tags=["named streams"])
+
+_PATIENCE_SECONDS = 1
+_EXAMPLE = {"name": "score", "file_pattern": "eval-*", "features": "auto", "num_epochs": 1}
+_NEXT: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "One batch.",
+        "content": {"application/json": {}, "application/octet-stream": {}},
+    },
+    204: {"description": "Every batch is delivered."},
+}
+
+
+class NextOptions(Options):
+    format: Format | None = Field(None, description="By default, the stream's own.")
+    consumer: Text | None = Field(None, description="Lease the batch to this caller.")
+    ack: Count | None = Field(None, description="The index of the batch that it has finished.")
+
+
+@router.post(
+    "", responses={201: {"description": "Created."}}, openapi_extra=body_of(QueueOptions, _EXAMPLE)
+)
+async def create_stream(request: Request) -> Response:
+    """Make a queue of batches for many consumers, or find the one that has these options."""
+    options = await read_options(QueueOptions, request)
+    named, is_new = await while_connected(request, engine_of(request).named.create(options))
+    return json_response(named.status(), 201 if is_new else 200)
+
+
+@router.get("")
+async def list_streams(request: Request) -> Response:
+    """The named streams, and under `open` every stream that is running, named or not."""
+    engine = engine_of(request)
+    named = [named.status() for named in engine.named.by_name.values()]
+    return json_response({"streams": named, "open": list(map(engine.describe, engine.streams))})
+
+
+@router.get("/{name}")
+async def stream_status(name: str, request: Request) -> Response:
+    return json_response(engine_of(request).named[name].status())
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_stream(name: str, request: Request) -> Response:
+    engine_of(request).named.delete(name)
+    return Response(status_code=204)
+
+
+@router.post("/{name}/next", responses=_NEXT, openapi_extra=query_of(NextOptions))
+async def next_batch(name: str, request: Request) -> Response:
+    """One batch: at most once or, with `consumer`, at least once."""
+    engine = engine_of(request)
+    options, named = NextOptions.read(read_query(request), engine.limits), engine.named[name]
+    lease, consumer = named.options.lease_seconds, options.consumer or None
+    if options.ack is not None:
+        if consumer is None or not named.was_handed_out(options.ack):
+            message = "ack needs a consumer, and the index of a batch that was handed out"
+            raise InvalidArgument(message, option="ack")
+        named.acknowledge(options.ack)
+    batch = await while_connected(
+        request, named.take(consumer, lease, _PATIENCE_SECONDS, again=True)
+    )
+    if batch is None:
+        return Response(status_code=204)
+    wire = FORMATS[options.format or named.options.format]()
+    body = await engine.resources.compute.run(
+        lambda: b"".join(wire.message(batch.fields, wire.render(batch.body)))
+    )
+    engine.resources.totals.bytes_sent += len(body)
+    return Response(body, media_type=wire.media_type)

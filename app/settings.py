@@ -1,0 +1,49 @@
+"""How a server is set up. Each setting is a flag and a `RECORDFEED_` variable."""
+
+import ipaddress
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, FilePath, SecretStr, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from pipeline.limits import Limits
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+
+
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix="RECORDFEED_", env_ignore_empty=True)
+
+    root: str = Field(default=".", description="The folder to serve. Nothing is written there.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
+    threads: int | None = Field(
+        default=None, gt=0, description="Worker threads. By default, the CPUs that may be used."
+    )
+    follow_symlinks: bool = Field(default=False, description="Follow links that leave ROOT.")
+    token: SecretStr | None = None  # no flag, since command lines are visible to other users
+    no_auth: bool = Field(default=False, description="Listen beyond loopback without a token.")
+    tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
+    tls_key: FilePath | None = Field(default=None, description="Its key, if in a separate file.")
+    log_format: Literal["text", "json"] = Field(default="text", description="`text` or `json`.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.token is not None and not self.token.get_secret_value().strip():
+            raise ValueError("RECORDFEED_TOKEN is blank")
+        if not (self.token or self.no_auth or is_loopback(self.host)):
+            raise ValueError(
+                f"anyone who can reach {self.host} could read the data: "
+                "set RECORDFEED_TOKEN, or pass --no-auth"
+            )
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        if not Path(self.root).is_dir():
+            raise ValueError(f"ROOT is not a folder: {self.root!r}")
+        return self

@@ -1,0 +1,122 @@
+"""Owns what a server's streams share: threads, memory, storage, feeds and counts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Hashable
+from itertools import count
+from typing import Any, Self
+
+from pipeline.activity import Totals
+from pipeline.catalog import Catalog
+from pipeline.errors import ResourceExhausted, Unavailable
+from pipeline.limits import Limits
+from pipeline.memory import Budget
+from pipeline.options.stream import StreamOptions
+from pipeline.reading.pool import Resources
+from pipeline.storage.local import LocalStorage
+from pipeline.streaming.feed import Feed, Follower
+from pipeline.streaming.job import Render
+from pipeline.streaming.named import NamedStreams
+from pipeline.streaming.plan import plan_stream
+from pipeline.streaming.stream import Stream
+from pipeline.workers import Pool, usable_cpus
+
+log = logging.getLogger("recordfeed")
+
+
+class Engine:
+    """Use it with `async with`, after `load_kernels`."""
+
+    def __init__(
+        self, root: str, limits: Limits, threads: int | None = None, follow_symlinks: bool = False
+    ) -> None:
+        self.limits = limits
+        self.resources = Resources(
+            Pool("compute", threads or usable_cpus()),
+            Pool("disk", limits.max_open_files),
+            Budget(limits.memory_limit),
+            Totals(),
+        )
+        storage = LocalStorage(root, self.resources.disk, follow_symlinks)
+        self.catalog = Catalog(storage, limits, self.resources)
+        self.named = NamedStreams(self.open_stream, self.resources.budget, limits)
+        self.streams: dict[Stream, int] = {}  # each with its number in the log
+        self.feeds: dict[Hashable, list[Feed]] = {}
+        self.stopping = False
+        self._numbers = count(1)
+
+    async def __aenter__(self) -> Self:
+        self._expiry = asyncio.create_task(self.named.expire_idle())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._expiry.cancel()
+        self.stop()
+        for stream in list(self.streams):
+            stream.close()
+        self.resources.compute.close()
+        self.resources.disk.close()
+
+    async def open_stream(
+        self, options: StreamOptions, render: Render = lambda features: features
+    ) -> Stream:
+        """The caller closes the stream. `render` gives each batch's body, on a worker thread."""
+        self._check_room()
+        plan = await plan_stream(options, self.catalog)
+        self._check_room()
+        member = options.rank, options.step_offset
+        follower = Follower(plan.feed, plan.start, member, self.feeds, self.resources)
+        stream = Stream(plan, follower, render, self.resources, self._closed)
+        self.streams[stream] = next(self._numbers)
+        self._log("started", stream, ("source", "files", "rank", "world_size", "resumed"))
+        return stream
+
+    def stop(self) -> None:
+        """Tell every stream, and everyone who asks for one later, to resume elsewhere."""
+        self.stopping = True
+        for named in self.named.by_name.values():
+            named.close(_shutting_down())
+        for stream in self.streams:
+            stream.fail(_shutting_down())
+
+    def describe(self, stream: Stream) -> dict[str, Any]:
+        options = stream.plan.options
+        return {
+            "id": self.streams[stream],
+            "source": options.source_name,
+            "files": len(stream.plan.feed.source.files),
+            "rank": options.rank,
+            "world_size": options.world_size,
+            "resumed": bool(options.cursor),
+            "seconds": round(time.monotonic() - stream.started, 3),
+            "batches": stream.batches,
+            "records": stream.records,
+            "skipped": stream.skipped,
+            "waited": {cause: round(seconds, 3) for cause, seconds in stream.waited().items()},
+        }
+
+    def _check_room(self) -> None:
+        if self.stopping:
+            raise _shutting_down()
+        if len(self.streams) >= self.limits.max_streams:
+            raise ResourceExhausted(f"{len(self.streams)} streams are open already (--max-streams)")
+
+    def _closed(self, stream: Stream) -> None:
+        if stream in self.streams:
+            for cause, seconds in stream.waited().items():
+                self.resources.totals.waited[cause] += seconds
+            ending = stream.failure.code if stream.failure else stream.reason or "left"
+            self._log("ended", stream, ("seconds", "batches", "records", "skipped"), reason=ending)
+            del self.streams[stream]
+
+    def _log(self, event: str, stream: Stream, names: tuple[str, ...], **more: str) -> None:
+        described = self.describe(stream)
+        fields = more | {name: described[name] for name in names}
+        text = " ".join(f"{name}={value!r}" for name, value in fields.items())
+        extra = {"fields": {"event": event, "stream": described["id"], **fields}}
+        log.info("stream %d %s: %s", described["id"], event, text, extra=extra)
+
+
+def _shutting_down() -> Unavailable:
+    return Unavailable("the server is shutting down; resume from the last cursor")

@@ -1,0 +1,57 @@
+"""Talks to a server as a program without our client would."""
+
+import json
+import time
+
+import httpx
+from websockets.sync.client import connect
+
+from benchmarks.server import ServerProcess
+
+
+class Server(ServerProcess):
+    def start(self):
+        super().start()
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        return self
+
+    def messages(self, **options):
+        response = self.http.post("/v1/batches", json=options)
+        assert response.status_code == 200, response.text
+        return [json.loads(line) for line in response.content.splitlines()]
+
+    def ids(self, **options):
+        """All ids of a stream that must end well. One epoch, unless the options say otherwise."""
+        messages = self.messages(**{"num_epochs": 1, "features": {"id": "int64"}} | options)
+        assert messages[-1]["type"] == "end", messages[-1]
+        return ids_in(messages)
+
+    def error(self, status, path="/v1/batches", **body):
+        return error_of(self.http.post(path, json=body), status)
+
+    def socket(self, **options):
+        url = self.url.replace("http", "ws", 1) + "/v1/batches"
+        return connect(url, max_size=None, ping_interval=None, proxy=None, **options)
+
+    def open_streams(self):
+        return self.http.get("/v1/streams").json()["open"]
+
+
+def ids_in(messages):
+    batches = [message for message in messages if message["type"] == "batch"]
+    return [n for batch in batches for n in batch["features"]["id"]["values"]]
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text[:1000]
+    error = response.json()["error"]
+    assert error["code"] and error["message"]
+    return error
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
