@@ -1,0 +1,24 @@
+"""The one error that the client raises."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+
+class Error(Exception):
+    """`code` is the server's, such as `data_loss`. `details` may name a file, offset or option."""
+
+    def __init__(
+        self, message: str, code: str = "internal", details: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.details = dict(details or {})
+
+    @classmethod
+    def from_json(cls, error: Mapping[str, Any]) -> Self:
+        details = {name: value for name, value in error.items() if name not in ("code", "message")}
+        return cls(error["message"], error["code"], details)
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
