@@ -10,9 +10,10 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from app import routes
+from app.discovery import modules_of
 from app.guard import Guard
 from app.responses import json_response
-from app.routes import batches, files, ops, probes, streams, websocket
 from app.schemas import describe
 from app.settings import Settings
 from pipeline.engine import Engine
@@ -40,7 +41,7 @@ class Application(FastAPI):
         )
         self.state.engine, self.state.ready = engine, asyncio.Event()
         self.add_middleware(Guard, settings, engine, self.state.ready)
-        for module in (batches, websocket, streams, ops, files, probes):
+        for module in modules_of(routes).values():
             self.include_router(module.router)
 
     def openapi(self) -> dict[str, Any]:

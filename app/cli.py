@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from app.commands import demo, serve, verify
+from app import commands
+from app.discovery import modules_of
 from pipeline.errors import Error
 
 cli = typer.Typer(
@@ -14,8 +15,11 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, demo.demo, verify.verify):
-    cli.command()(command)
+for name, module in modules_of(commands).items():
+    if isinstance(command := getattr(module, name), typer.Typer):
+        cli.add_typer(command, name=name)
+    else:
+        cli.command()(command)
 
 
 def main() -> None:

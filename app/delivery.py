@@ -1,21 +1,17 @@
 """The one path from a stream to a client. HTTP and WebSocket differ only in their Sink."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
 from typing import Any, Protocol
 
 from pipeline.engine import Engine
 from pipeline.errors import Error
-from pipeline.limits import KIB, MIB
 from pipeline.options.stream import StreamOptions
 from pipeline.wire.base import Format, Piece
 from pipeline.wire.formats import FORMATS
 
 Message = list[Piece]
-
-_JOINED_BELOW = 512 * KIB
-_LARGEST_WRITE = MIB
 
 
 class Sink(Protocol):
@@ -53,23 +49,3 @@ async def send_batches(
     await sink.send(wire, messages)
     # A send to a client that has left returns at once; let the watcher notice.
     await asyncio.sleep(0)
-
-
-def writes(pieces: Iterable[Piece]) -> Iterator[Piece]:
-    """Small pieces joined, to save system calls; large ones cut, to keep the loop responsive."""
-    small: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        if len(piece) < _JOINED_BELOW:
-            small.append(piece)
-            size += len(piece)
-        if small and max(size, len(piece)) >= _JOINED_BELOW:
-            yield b"".join(small)
-            small, size = [], 0
-        if len(piece) >= _JOINED_BELOW:
-            view = memoryview(piece)
-            yield from (
-                view[at : at + _LARGEST_WRITE] for at in range(0, len(view), _LARGEST_WRITE)
-            )
-    if small:
-        yield b"".join(small)

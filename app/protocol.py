@@ -1,15 +1,77 @@
-"""uvicorn's HTTP protocol, which on its own takes headers of any size and waits for ever."""
+"""Extends uvicorn's protocols, whose version is pinned for that reason.
+
+On their own they take headers of any size, wait for them for ever, and copy each message to
+frame it. Here a connection offers `scope["state"][WRITE]`, which sends pieces as they lie.
+"""
 
 import asyncio
+import os
+from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.requests import ClientDisconnect
+from starlette.websockets import WebSocketDisconnect
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.http11 import Request
 
 from app.responses import error_response
 from pipeline.errors import Error, InvalidArgument, TooLarge
 from pipeline.limits import Limits
+from pipeline.wire.base import Piece
 
+WRITE = "recordfeed.write"
 _SECONDS_FOR_HEADERS = 30
+_MOST_VECTORS = os.sysconf("SC_IOV_MAX")
+_FINAL_TEXT, _FINAL_BINARY = b"\x81", b"\x82"
+
+
+def _write(transport: asyncio.Transport, pieces: list[Piece]) -> None:
+    """uvloop would hold the GIL while the kernel copies, so it gets only what does not fit now."""
+    if not transport.get_write_buffer_size() and not transport.get_extra_info("ssl_object"):
+        with suppress(OSError):  # the transport will meet the same error, and handle it
+            written = os.writev(transport.get_extra_info("socket").fileno(), pieces[:_MOST_VECTORS])
+            for index, piece in enumerate(pieces):
+                if written < len(piece):
+                    pieces = [memoryview(piece)[written:], *pieces[index + 1 :]]
+                    break
+                written -= len(piece)
+            else:
+                return
+    transport.writelines(pieces)
+
+
+async def _write_chunk(cycle: RequestResponseCycle, pieces: list[Piece]) -> None:
+    """Continues an HTTP response that has started."""
+    if cycle.flow.write_paused and not cycle.disconnected:
+        await cycle.flow.drain()
+    if cycle.disconnected or cycle.transport.is_closing():
+        raise ClientDisconnect
+    _write(cycle.transport, [b"%x\r\n" % sum(map(len, pieces)), *pieces, b"\r\n"])
+
+
+class WebSocketProtocol(WebSocketsSansIOProtocol):
+    def handle_connect(self, event: Request) -> None:
+        self.app_state = self.app_state | {WRITE: self._write_messages}
+        super().handle_connect(event)
+
+    async def _write_messages(self, messages: list[list[Piece]], is_text: bool) -> None:
+        await self.writable.wait()
+        if self.disconnected or self.close_sent or self.transport.is_closing():
+            raise WebSocketDisconnect
+        pieces: list[Piece] = []
+        for message in messages:
+            size = sum(map(len, message))
+            length = (
+                bytes([size])
+                if size < 126
+                else b"\x7e" + size.to_bytes(2)
+                if size < 1 << 16
+                else b"\x7f" + size.to_bytes(8)
+            )
+            pieces += [(_FINAL_TEXT if is_text else _FINAL_BINARY) + length, *message]
+        _write(self.transport, pieces)
 
 
 def bounded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
@@ -34,6 +96,7 @@ def bounded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
             self._stop_waiting()
             self._check(len(self.url) + sum(len(name) + len(value) for name, value in self.headers))
             super().on_headers_complete()
+            self.scope["state"][WRITE] = partial(_write_chunk, self.cycle)
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)

@@ -10,8 +10,9 @@ from contextlib import suppress
 
 import uvicorn
 
+from app.allocator import keep_freed_memory, return_freed_memory
 from app.application import Application
-from app.protocol import bounded_protocol
+from app.protocol import WebSocketProtocol, bounded_protocol
 from app.settings import Settings
 from pipeline.engine import Engine
 from pipeline.native.warmup import prepare_kernels
@@ -29,6 +30,7 @@ class Server(uvicorn.Server):
     """Listens from construction on, so `url` is known before `run` is called."""
 
     def __init__(self, settings: Settings) -> None:
+        keep_freed_memory()
         self._listener = _listen(settings.host, settings.port)
         self._app = Application(settings)
         self.engine: Engine = self._app.state.engine
@@ -40,6 +42,7 @@ class Server(uvicorn.Server):
                 self._app,
                 loop="uvloop",
                 http=bounded_protocol(settings),
+                ws=WebSocketProtocol,
                 ws_max_size=settings.max_body_bytes,
                 ws_per_message_deflate=False,  # it would cut the speed to a fortieth
                 ws_ping_timeout=None,  # a trainer that pauses stops answering pings
@@ -57,11 +60,11 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._warming = asyncio.create_task(self._warm_up())
+        self._upkeep = asyncio.create_task(self._warm_up_and_tidy())
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn would wait for endless streams for ever, so they are ended first."""
-        self._warming.cancel()
+        self._upkeep.cancel()
         self.engine.stop()
         self._app.state.ready.set()
         await asyncio.sleep(_LAME_SECONDS)
@@ -70,7 +73,7 @@ class Server(uvicorn.Server):
             await asyncio.sleep(0.05)
         await super().shutdown(sockets)
 
-    async def _warm_up(self) -> None:
+    async def _warm_up_and_tidy(self) -> None:
         try:
             await prepare_kernels()
         except Exception:
@@ -80,6 +83,7 @@ class Server(uvicorn.Server):
         gc.freeze()  # or every full collection would walk the compiler's objects
         self._app.state.ready.set()
         log.info("ready on %s with %d threads", self.url, self.engine.resources.compute.size)
+        await return_freed_memory(self.engine)
 
 
 def _listen(host: str, port: int) -> socket.socket:

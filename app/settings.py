@@ -1,7 +1,6 @@
 """How a server is set up. Each setting is a flag and a `RECORDFEED_` variable."""
 
 import ipaddress
-from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, FilePath, SecretStr, model_validator
@@ -20,7 +19,7 @@ def is_loopback(host: str) -> bool:
 class Settings(BaseSettings, Limits):
     model_config = SettingsConfigDict(env_prefix="RECORDFEED_", env_ignore_empty=True)
 
-    root: str = Field(default=".", description="The folder to serve. Nothing is written there.")
+    root: str = Field(default=".", description="A folder or object-store URL. It is only read.")
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
     threads: int | None = Field(
@@ -44,6 +43,4 @@ class Settings(BaseSettings, Limits):
             )
         if self.tls_key and not self.tls_cert:
             raise ValueError("--tls-key needs --tls-cert")
-        if not Path(self.root).is_dir():
-            raise ValueError(f"ROOT is not a folder: {self.root!r}")
         return self

@@ -14,7 +14,7 @@ from pipeline.limits import Limits
 from pipeline.memory import Budget
 from pipeline.options.stream import StreamOptions
 from pipeline.reading.pool import Resources
-from pipeline.storage.local import LocalStorage
+from pipeline.storage.roots import open_storage
 from pipeline.streaming.feed import Feed, Follower
 from pipeline.streaming.job import Render
 from pipeline.streaming.named import NamedStreams
@@ -38,7 +38,7 @@ class Engine:
             Budget(limits.memory_limit),
             Totals(),
         )
-        storage = LocalStorage(root, self.resources.disk, follow_symlinks)
+        storage = open_storage(root, self.resources.disk, follow_symlinks)
         self.catalog = Catalog(storage, limits, self.resources)
         self.named = NamedStreams(self.open_stream, self.resources.budget, limits)
         self.streams: dict[Stream, int] = {}  # each with its number in the log

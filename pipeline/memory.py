@@ -10,6 +10,7 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
+        self.peak = 0  # since whoever watches it last lowered it
         self.lock = threading.Lock()
 
 
@@ -49,6 +50,7 @@ class Allowance:
                     "free; lower file_buffer_size or batch_size, or try again later"
                 )
             budget.reserved += growth
+            budget.peak = max(budget.peak, budget.reserved)
             self.reserved += growth
             self._claimed = claimed
             if self._keep_peak:

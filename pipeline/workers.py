@@ -3,28 +3,70 @@
 import asyncio
 import math
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from queue import SimpleQueue
+from typing import Any, TypeVar, TypeVarTuple
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 
+_Call = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
+
+
 class Pool:
+    """Threads start as they are needed. A hop costs less than an executor's, and a thread
+    that is stuck on a dead disk does not keep the process from exiting."""
+
     def __init__(self, name: str, size: int) -> None:
         self.size = size
-        self._executor = ThreadPoolExecutor(size, name)
+        self._name = name
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._threads = self._unfinished = 0
 
     def run(
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
         """Cancelling the future abandons the call, so keep each call short."""
-        return asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
+        future = asyncio.get_running_loop().create_future()
+        self._calls.put((future, function, arguments))
+        self._unfinished += 1
+        if self._threads < min(self._unfinished, self.size):
+            self._threads += 1
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        return future
 
     def close(self) -> None:
-        self._executor.shutdown(wait=False, cancel_futures=True)
+        for _ in range(self._threads):
+            self._calls.put(None)
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        """A function of its own, so that an idle thread holds on to nothing."""
+        if (call := self._calls.get()) is None:
+            return False
+        future, function, arguments = call
+        result = failure = None
+        try:
+            if not future.cancelled():
+                result = function(*arguments)
+        except Exception as error:
+            # A future refuses StopIteration, and its waiter would then hang.
+            failure = RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+        with suppress(RuntimeError):  # the loop has closed
+            future.get_loop().call_soon_threadsafe(self._finish, future, result, failure)
+        return True
+
+    def _finish(self, future: asyncio.Future[Any], result: Any, failure: Exception | None) -> None:
+        self._unfinished -= 1
+        if not future.cancelled():
+            future.set_exception(failure) if failure else future.set_result(result)
 
 
 def usable_cpus(

@@ -34,7 +34,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def folder(server):
-    """A new folder under the shared server's ROOT; its `name` is a pattern for all that it holds."""
+    """A new folder under the shared server's ROOT; its `name` is a pattern for its files."""
     return Path(tempfile.mkdtemp(prefix="data", dir=server.root))
 
 

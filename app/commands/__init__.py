@@ -1,1 +1,1 @@
-"""One module for each subcommand."""
+"""Each module here has a function, or a Typer group, of its own name: one subcommand."""

@@ -2,7 +2,7 @@
 
 import typer
 
-from app.commands.local import Patterns, progress_bar, run_locally
+from app.offline import Patterns, progress_bar, run_locally
 from pipeline.engine import Engine
 from pipeline.errors import Error
 from pipeline.reading.items import Chunk, Damage

@@ -1,1 +1,1 @@
-"""One module for each group of routes."""
+"""Each module here has a `router`, which the application includes."""

@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from app.delivery import Message, deliver, error_message, writes
+from app.delivery import Message, deliver, error_message
+from app.protocol import WRITE
 from app.requests import engine_of, read_options, while_connected
 from app.schemas import body_of, query_of
 from pipeline.activity import Totals
@@ -32,7 +33,8 @@ _STREAM = {
 class _HttpSink:
     """Holds the status back until there is a message, so that an early failure can be it."""
 
-    def __init__(self, send: Send, totals: Totals) -> None:
+    def __init__(self, scope: Scope, send: Send, totals: Totals) -> None:
+        self._write = scope["state"][WRITE]
         self._send = send
         self._totals = totals
         self._started = False
@@ -46,8 +48,7 @@ class _HttpSink:
                 (b"x-accel-buffering", b"no"),  # or nginx would spool an endless stream to disk
             ]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        for body in writes(piece for _, message in messages for piece in wire.framed(message)):
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._write([piece for _, message in messages for piece in wire.framed(message)])
 
     async def fail(self, wire: Format, error: Error) -> None:
         if not self._started:
@@ -64,7 +65,7 @@ class _BatchResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine = engine_of(self._request)
-        sink = _HttpSink(send, engine.resources.totals)
+        sink = _HttpSink(scope, send, engine.resources.totals)
         await while_connected(self._request, deliver(engine, self._options, sink))
         await send({"type": "http.response.body"})
 

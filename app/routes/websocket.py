@@ -10,6 +10,7 @@ from fastapi import APIRouter, WebSocket
 from starlette.websockets import WebSocketDisconnect, WebSocketState
 
 from app.delivery import Message, deliver, error_message, send_batches
+from app.protocol import WRITE
 from app.requests import engine_of, first_of, parse_json, validated
 from app.responses import close_code
 from pipeline.engine import Engine
@@ -54,16 +55,15 @@ class _SocketSink:
             await self._acknowledged.wait()
 
     async def send(self, wire: Format, messages: list[tuple[int | None, Message]]) -> None:
+        write = self._socket.scope["state"][WRITE]
+        if not self.window:
+            await write([message for _, message in messages], wire.is_text)
+            return
         for index, message in messages:
-            if index is not None and self.window:
+            if index is not None:
                 await self.room_for(1)
                 self._unacknowledged.append(index)
-            data = b"".join(message)
-            await (
-                self._socket.send_text(data.decode())
-                if wire.is_text
-                else self._socket.send_bytes(data)
-            )
+            await write([message], wire.is_text)
 
     async def fail(self, wire: Format, error: Error) -> None:
         self.error = error

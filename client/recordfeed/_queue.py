@@ -9,7 +9,7 @@ from recordfeed._batch import Batch
 from recordfeed._errors import Error
 from recordfeed._safetensors import Decoder
 from recordfeed._servers import CUT, Link, Servers
-from recordfeed._transports import WebSocket, check_transport, read_array
+from recordfeed._transports import Buffers, WebSocket, check_transport
 
 
 class Queue:
@@ -60,6 +60,7 @@ class Queue:
 
     def _over_http(self, link: Link, decoder: Decoder) -> Generator[Batch, None, None]:
         path = f"{self._path}/next?format=safetensors&consumer={self._consumer}"
+        buffers = Buffers()
         while True:
             ack = "" if self._finished is None else f"&ack={self._finished}"
             response = link.request("POST", path + ack)
@@ -67,7 +68,7 @@ class Queue:
                 return
             link.succeeded()
             if isinstance(
-                batch := decoder.decode(read_array(response, response.length or 0)), Batch
+                batch := decoder.decode(buffers.read(response, response.length or 0)), Batch
             ):
                 index = batch.index
                 yield batch

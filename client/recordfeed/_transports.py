@@ -7,6 +7,8 @@ import base64
 import io
 import json
 import os
+import weakref
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -23,15 +25,31 @@ _TEXT, _CLOSE, _PING, _PONG = 1, 8, 9, 10
 _FINAL = _MASKED = 0x80
 _MESSAGE_TOO_BIG = (1009).to_bytes(2)
 _LONGEST_MESSAGE = 1 << 36
+_REUSED_FROM, _SPARE_BUFFERS = 1 << 17, 8
 
 
-def read_array(source: io.BufferedIOBase, size: int) -> Array:
-    if size > _LONGEST_MESSAGE:
-        raise Error("the answer is not a recordfeed stream")
-    message = np.empty(size, np.uint8)
-    if source.readinto(message.data) < size:
-        raise ConnectionError("the stream was cut")
-    return message
+class Buffers:
+    """Reuses a message's memory once no array refers to it, since fresh pages must be zeroed."""
+
+    def __init__(self) -> None:
+        self._spare: deque[Array] = deque(maxlen=_SPARE_BUFFERS)
+
+    def read(self, source: io.BufferedIOBase, size: int) -> Array:
+        if size > _LONGEST_MESSAGE:
+            raise Error("the answer is not a recordfeed stream")
+        message = np.empty(size, np.uint8) if size < _REUSED_FROM else self._reused(size)
+        if source.readinto(message.data) < size:
+            raise ConnectionError("the stream was cut")
+        return message
+
+    def _reused(self, size: int) -> Array:
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or not size <= len(memory) <= 2 * size:
+            memory = np.empty(size + size // 4, np.uint8)
+        # Through a memoryview, so that every later view keeps `message` alive, not `memory`.
+        message = np.frombuffer(memory.data, np.uint8, size)
+        weakref.finalize(message, self._spare.append, memory).atexit = False
+        return message
 
 
 def _read_bytes(source: io.BufferedIOBase, size: int) -> bytes:
@@ -43,9 +61,12 @@ def _read_bytes(source: io.BufferedIOBase, size: int) -> bytes:
 class Http:
     def __init__(self, link: Link, options: Mapping[str, Any]) -> None:
         self._response = link.request("POST", _PATH, options)
+        self._buffers = Buffers()
 
     def receive(self) -> Array:
-        return read_array(self._response, int.from_bytes(_read_bytes(self._response, 8), "little"))
+        return self._buffers.read(
+            self._response, int.from_bytes(_read_bytes(self._response, 8), "little")
+        )
 
 
 class WebSocket:
@@ -60,6 +81,7 @@ class WebSocket:
         if response.status != 101 or link.socket is None:
             raise Error(f"{link.url} did not upgrade the connection to WebSocket")
         self._socket, self._source = link.socket, response.fp
+        self._buffers = Buffers()
         self.send(options)
 
     def send(self, value: Any) -> None:
@@ -71,7 +93,7 @@ class WebSocket:
             flags, size = _read_bytes(self._source, 2)
             if size >= 126:
                 size = int.from_bytes(_read_bytes(self._source, 2 if size == 126 else 8))
-            payload, opcode = read_array(self._source, size), flags & 0x0F
+            payload, opcode = self._buffers.read(self._source, size), flags & 0x0F
             if opcode == _CLOSE:
                 if payload[:2].tobytes() == _MESSAGE_TOO_BIG:
                     raise Error("the options are past the server's --max-body-bytes", "too_large")

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from pipeline.native.jit import BOUNDS_CHECKED, Bytes, MutableBytes, inline
 
-_WORD = ir.IntType(64)
+_WORD, _HALF, _BYTES = ir.IntType(64), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
 def _operation(result: Any, emit: Callable[..., Any], arity: int) -> Any:
@@ -94,6 +94,28 @@ _copy = _operation(
     ),
     5,
 )
+
+
+def _emit_high_bits(builder: Any, base: Any, at: Any) -> Any:
+    vector = ir.VectorType(ir.IntType(8), 16)
+    lanes = builder.load(builder.bitcast(builder.gep(base, [at]), vector.as_pointer()), align=1)
+    signs = builder.icmp_signed("<", lanes, ir.Constant(vector, None))
+    return builder.zext(builder.bitcast(signs, ir.IntType(16)), _WORD)
+
+
+_high_bits = _operation(types.int64, _emit_high_bits, 2)
+_prefetch = _operation(
+    types.void,
+    lambda builder, base, at: builder.call(
+        cgutils.get_or_insert_function(
+            builder.module,
+            ir.FunctionType(ir.VoidType(), [_BYTES, *[_HALF] * 3]),
+            "llvm.prefetch.p0",
+        ),
+        [builder.gep(builder.bitcast(base, _BYTES), [at]), _HALF(0), _HALF(3), _HALF(1)],
+    ),
+    2,
+)
 _shift_right = _operation(types.int64, lambda builder, word, bits: builder.lshr(word, bits), 2)
 _add = _operation(types.int64, lambda builder, left, right: builder.add(left, right), 2)
 _multiply = _operation(types.int64, lambda builder, left, right: builder.mul(left, right), 2)
@@ -118,12 +140,26 @@ def copy(target: MutableBytes, to: int, source: Bytes, start: int, size: int) ->
     _copy((target, to, source, start, size))
 
 
+@inline
+def high_bits(data: Bytes, at: int) -> int:
+    """The top bit of each of 16 bytes."""
+    _check(data, at, 16)
+    return cast_int(_high_bits((data, at)))
+
+
+@inline
+def prefetch(array: Any, at: int, size: int) -> None:
+    """Ask the CPU to load these bytes soon. Being only a hint, it is safe at any address."""
+    for line in range(at, at + size, 64):
+        _prefetch((array, line))
+
+
 def _bytes_at(_: Any, address: Any, size: Any) -> Any:
     kind = types.Array(types.uint8, 1, "C", readonly=True)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(kind)(context, builder)
-        data = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+        data = builder.inttoptr(arguments[0], _BYTES)
         layout = {"shape": [arguments[1]], "strides": [_WORD(1)], "itemsize": _WORD(1)}
         context.populate_array(array, data=data, meminfo=None, **layout)
         return array._getvalue()

@@ -10,6 +10,7 @@ from pipeline.native.intrinsics import (
     cast_int,
     copy,
     load64,
+    prefetch,
     shift_right,
     signed,
     store64,
@@ -32,6 +33,8 @@ LANE, TURN_LEFT, ENTERED, ROWS, NEEDED, COUNTERS = range(6)
 TOP, LIVE, HEAP_SIZE = 0, 1, 512
 # Why a call returned. The last two leave the bytes that they need in NEEDED.
 DONE, NEED_CHUNK, NEED_SLOTS, NEED_ARENA, NEED_OUTPUT = range(5)
+
+_AHEAD, _PREFETCHED_BYTES = 3, 1024
 
 _GOLDEN = signed(0x9E3779B97F4A7C15)
 _MIX_1, _MIX_2 = signed(0xBF58476D1CE4E5B9), signed(0x94D049BB133111EB)
@@ -102,6 +105,16 @@ def _emit(data: Bytes, at: int, size: int, out: MutableBytes, rows: Table, count
     return True
 
 
+@inline
+def _prefetch_evictions(slots: Table, arena: Bytes, key: int, entered: int) -> None:
+    """Draws are arithmetic, so the slots to come are known, and their cache misses can overlap."""
+    prefetch(
+        slots, 8 * SLOT_COLUMNS * _draw(key, entered + 2 * _AHEAD, len(slots)), 8 * SLOT_COLUMNS
+    )
+    soon = _draw(key, entered + _AHEAD, len(slots))
+    prefetch(arena, slots[soon, AT], min(slots[soon, SIZE], _PREFETCHED_BYTES))
+
+
 @kernel
 def mix(
     lanes: Table,
@@ -137,6 +150,8 @@ def mix(
             slot = entered if entered < capacity else _draw(key, entered, capacity)
             if slot >= len(slots):
                 return NEED_SLOTS
+            _prefetch_evictions(slots, arena, key, entered)
+            prefetch(data, frame_end + _PREFETCHED_BYTES, min(size, _PREFETCHED_BYTES))
             size_class, block = _size_class(size)
             if heap[size_class] < 0 and heap[TOP] + block > len(arena):
                 counters[NEEDED] = block

@@ -18,7 +18,7 @@ from pipeline.reading.source import Source
 log = logging.getLogger("recordfeed")
 
 # Small steps travel together, so that a hop between threads is paid once for all of them.
-BLOCK_BYTES = MIB
+BLOCK_BYTES = 4 * MIB
 _MOST_STEPS_A_BLOCK = 128
 _FIRST_BLOCK_BYTES, _FIRST_BLOCK_ROWS = 64 * KIB, 1024
 
@@ -72,7 +72,7 @@ class Sequencer:
         ranks = self._schedule.world_size
         while True:
             block = Block(size, rows, self._block_memory, self._source.limits, ranks)
-            while len(block.steps) < most_steps and block.used < BLOCK_BYTES * ranks:
+            while len(block.steps) < most_steps and block.used < BLOCK_BYTES:
                 before = self._position
                 step = Step(before, before, before.epoch, block.count, block.count)
                 self._skipped = step.skipped

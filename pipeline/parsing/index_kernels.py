@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from pipeline.native.intrinsics import load8, load64, shift_right, signed, wrapping_multiply
+from pipeline.native.intrinsics import (
+    load8,
+    load64,
+    prefetch,
+    shift_right,
+    signed,
+    wrapping_multiply,
+)
 from pipeline.native.jit import Bytes, Ints, Table, inline, kernel
 from pipeline.parsing.wire_kernels import (
     BAD,
@@ -66,23 +73,39 @@ def insert_keys(buckets: Table, texts: Bytes, bounds: Ints, is_list: Ints) -> No
 
 
 @inline
+def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
+    """Where a map entry's key starts and ends, where its value starts, and its end or BAD."""
+    word = load64(data, at)
+    size, key_end = (word >> 8) & 0xFF, at + 4 + ((word >> 24) & 0xFF)
+    stop = at + 2 + size
+    if (  # most entries are short enough for all three lengths to be single bytes
+        word & 0x80FF80FF == FIELD_1 | FIELD_1 << 16
+        and key_end + 2 <= stop <= end
+        and load64(data, key_end) & 0xFFFF == FIELD_2 | (stop - key_end - 2) << 8
+    ):
+        return at + 4, key_end, key_end + 2, stop
+    entry, stop = field(data, at, end, FIELD_1)
+    if stop == BAD:
+        return at, at, at, BAD
+    key, key_end = field(data, entry, stop, FIELD_1)
+    if key_end == BAD:  # an empty key may be left out
+        key = key_end = entry
+    if key_end == stop:  # and so may an empty value
+        return key, key_end, stop, stop
+    value, value_end = field(data, key_end, stop, FIELD_2)
+    return key, key_end, value, stop if value_end == stop else BAD
+
+
+@inline
 def _index_map(
     data: Bytes, at: int, end: int, is_list: int, buckets: Table, texts: Bytes, cells: Ints
 ) -> int:
     """Returns 1 if some key is not in the table, BAD for an unusual entry, or else 0."""
     strangers = 0
     while at < end:
-        entry, at = field(data, at, end, FIELD_1)
+        key, key_end, value, at = _entry(data, at, end)
         if at == BAD:
             return BAD
-        key, key_end = field(data, entry, at, FIELD_1)
-        if key_end == BAD:  # an empty key may be left out
-            key = key_end = entry
-        value, value_end = field(data, key_end, at, FIELD_2)
-        if value_end != at:
-            if key_end != at:
-                return BAD
-            value = at  # and so may an empty value
         wanted = buckets[_bucket(buckets, texts, data, key, key_end - key, is_list), KEY]
         if wanted == MISSING:
             strangers = 1
@@ -101,6 +124,7 @@ def index_records(
     """
     bad = 0
     for record in range(len(notes)):
+        prefetch(data, bounds[record + 1], min(bounds[record + 1] - bounds[record], 1024))
         for key in range(cells.shape[1]):
             cells[record, key] = MISSING
         at, end, note = bounds[record], bounds[record + 1], 0

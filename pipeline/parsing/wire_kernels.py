@@ -1,6 +1,6 @@
 """Protobuf's wire format, as far as a Feature message uses it.
 
-Every array of records ends in PADDING spare bytes, so an 8-byte load inside a record is safe.
+Every array of records ends in PADDING spare bytes, so a 16-byte load inside a record is safe.
 A cell is the span of one message, packed as `start << 32 | end`.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from pipeline.native.intrinsics import (
     copy,
     count_ones,
+    high_bits,
     load8,
     load32,
     load64,
@@ -17,7 +18,7 @@ from pipeline.native.intrinsics import (
     store32,
     store64,
     trailing_zeros,
-    wrapping_multiply,
+    wrapping_add,
 )
 from pipeline.native.jit import Bytes, MutableBytes, inline, outline
 
@@ -29,7 +30,6 @@ _UNPACKED_INT, _UNPACKED_FLOAT = 0x08, 0x0D
 MISSING, BAD = -1, -2
 
 _CONTINUES = signed(0x8080808080808080)
-_GATHER_HIGH_BITS = 0x0002040810204081
 
 
 @inline
@@ -87,37 +87,51 @@ def _varint_ends(data: Bytes, at: int, end: int) -> int:
     """One bit for each of the next 64 bytes that ends a varint."""
     size = min(end - at, 64)
     ends = 0
-    for skipped in range(0, size, 8):
-        high_bits = ~load64(data, at + skipped) & _CONTINUES
-        ends |= shift_right(wrapping_multiply(high_bits, _GATHER_HIGH_BITS), 56) << skipped
-    return ends & shift_right(-1, 64 - size)
+    for skipped in range(0, size, 16):
+        ends |= high_bits(data, at + skipped) << skipped
+    return ~ends & shift_right(-1, 64 - size)
+
+
+@inline
+def _read_long_varints(data: Bytes, at: int, out: MutableBytes, to: int, stop: int) -> bool:
+    """One by one, for runs with a value that takes nine or ten bytes, as negative ones do."""
+    for place in range(to, stop, 8):
+        word = load64(data, at)
+        size = _varint_size(word)
+        value = _squeeze(first_bytes(word, min(size, 8)))
+        if size > 8:
+            rest = load64(data, at + 8)
+            size = 8 + _varint_size(rest)
+            if size > 10:
+                return False
+            value |= _squeeze(first_bytes(rest, size - 8)) << 56
+        store64(out, place, value)
+        at += size
+    return True
 
 
 @inline
 def _read_varints(data: Bytes, at: int, end: int, out: MutableBytes, to: int, room: int) -> int:
-    """Finding 64 bytes' ends at once lets the CPU decode several varints side by side."""
+    """Spreads the varints out to a word each, then decodes those in a loop that vectorises."""
     if at < end and load8(data, end - 1) & 0x80:
         return BAD
-    count = 0
+    count, start, place = 0, at, to
     for block in range(at, end, 64):
         ends = _varint_ends(data, block, end)
         wanted = min(count_ones(ends), room - count)
-        place = to + 8 * count
         count += count_ones(ends)
         for _ in range(wanted):
-            size = block + trailing_zeros(ends) + 1 - at
-            if size <= 8:
-                value = _squeeze(first_bytes(load64(data, at), size))
-            elif size <= 10:
-                rest = _squeeze(first_bytes(load64(data, at + 8), size - 8))
-                value = _squeeze(load64(data, at)) | rest << 56
-            else:
-                return BAD
-            store64(out, place, value)
+            store64(out, place, load64(data, start))
             place += 8
-            at += size
-            ends &= ends - 1
-    return count
+            start = block + trailing_zeros(ends) + 1
+            ends &= wrapping_add(ends, -1)
+    unfinished = 0
+    for index in range((place - to) >> 3):
+        word = load64(out, to + 8 * index)
+        stops = ~word & _CONTINUES
+        unfinished += stops == 0
+        store64(out, to + 8 * index, _squeeze(word & (stops ^ wrapping_add(stops, -1))))
+    return BAD if unfinished and not _read_long_varints(data, at, out, to, place) else count
 
 
 @outline

@@ -33,6 +33,10 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    @property
+    def nbytes(self) -> int:
+        return int(self.bounds[-1] - self.bounds[0])
+
     def record(self, index: int) -> Bytes:
         return self.data[self.bounds[index] + self.head : self.bounds[index + 1] - self.tail]
 

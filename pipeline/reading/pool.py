@@ -14,15 +14,16 @@ from pipeline.errors import Error, reportable
 from pipeline.limits import KIB, MIB
 from pipeline.memory import Allowance, Budget
 from pipeline.native.jit import Bytes
-from pipeline.reading.items import Decoder, Item, Place
+from pipeline.reading.items import Chunk, Decoder, Item, Place
 from pipeline.reading.source import HEAD_BYTES, Source
 from pipeline.tensors.types import NO_BYTES
 from pipeline.workers import Pool
 
 SMALLEST_CHUNK, LARGEST_CHUNK = 64 * KIB, 2 * MIB
-# Each file being read holds a read in flight, a chunk in its queue and the one being consumed,
-# and as many again may be read and waiting. Inflating can double a chunk.
-_WINDOWS_HELD = 8
+# For each file: a read in flight, up to three chunks in its queue, and the one being consumed.
+_WINDOWS_HELD = 5
+_WINDOWS_IN_FREE_MEMORY = 96
+_DAMAGE_BYTES = KIB
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class FileQueue:
         self.taken = self.abandoned = False
         self.waiting_on_storage = Stopwatch()
 
+    def queued_bytes(self) -> int:
+        items = self.items.copy()  # the consumer may be taking from it
+        return sum(item.nbytes if isinstance(item, Chunk) else _DAMAGE_BYTES for item in items)
+
 
 class ReaderPool:
     """Reads the files of `plan` in order, `parallelism` at a time.
@@ -67,9 +72,12 @@ class ReaderPool:
         self._plan = plan
         self._resources = resources
         self._size = min(max(parallelism, lanes), len(source.files))
-        window = source.storage.window
+        # The order does not depend on the read-ahead, so it gives way as memory fills up.
+        free = resources.budget.limit - resources.budget.reserved
+        window = min(source.storage.window, free // _WINDOWS_IN_FREE_MEMORY)
         self._chunk_size = max(min(window // max(self._size, 1), LARGEST_CHUNK), SMALLEST_CHUNK)
         self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
+        self._queue_bytes = 3 * self._chunk_size // 2
         ordinary = _WINDOWS_HELD * min(self._size * self._chunk_size, source.total_bytes)
         self._floor = Allowance(resources.budget, "reading ahead", ordinary)
         self._large_records = Allowance(resources.budget, "this stream's large records")
@@ -116,7 +124,9 @@ class ReaderPool:
         self._large_records.close()
 
     def _has_room(self, queue: FileQueue | None) -> bool:
-        return not queue.items if queue else len(self._untaken) < self._size
+        return (
+            queue.queued_bytes() < self._queue_bytes if queue else len(self._untaken) < self._size
+        )
 
     async def _room_in(self, queue: FileQueue | None) -> None:
         while not self._has_room(queue):

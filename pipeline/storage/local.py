@@ -20,7 +20,7 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 class LocalStorage:
     """Holds no descriptor between reads: each read opens the path and checks what it finds."""
 
-    window = 8 * MIB
+    window = 16 * MIB
 
     def __init__(self, root: str, disk: Pool, follow_symlinks: bool = False) -> None:
         self.root = os.path.abspath(root)

@@ -1,0 +1,33 @@
+"""Tunes glibc's allocator for a stream's steady churn of buffers of a few megabytes."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+
+from pipeline.engine import Engine
+from pipeline.limits import GIB, MIB
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
+_TRIM_EVERY_SECONDS = 2
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """By default each such buffer goes back to the kernel, which must then zero the next one,
+    and each thread keeps a heap of its own that no other can reuse."""
+    if _libc:
+        _libc.mallopt(_MMAP_THRESHOLD, 32 * MIB)
+        _libc.mallopt(_TRIM_THRESHOLD, GIB)
+        _libc.mallopt(_ARENA_MAX, 1)
+
+
+async def return_freed_memory(engine: Engine) -> None:
+    """Gives it back after all, whenever the streams have come to need much less than they did."""
+    budget = engine.resources.budget
+    while _libc:
+        await asyncio.sleep(_TRIM_EVERY_SECONDS)
+        if budget.reserved < budget.peak // 2:
+            budget.peak = budget.reserved
+            gc.collect()
+            await engine.resources.compute.run(_libc.malloc_trim, 0)
