@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Awaitable
 from itertools import chain
@@ -34,20 +35,35 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def parse_json(text: bytes | str, limits: Limits) -> Any:
+def parse_json(text: bytes | str, limits: Limits, name: str | None = None) -> Any:
+    """A request's JSON or, given a name, the value of that one option."""
     try:
         value = json.loads(text, object_pairs_hook=_without_repeats)
     except RecursionError:
-        limits.check("max_json_depth", 1000, "levels of nesting, at least")
+        limits.check("max_json_depth", sys.getrecursionlimit(), "levels of nesting, about")
     except ValueError as error:
-        raise InvalidArgument(f"the request is not JSON: {error}") from None
-    level, depth = [value], 0
-    while level := [each for each in level if isinstance(each, list | dict)]:
-        limits.check("max_json_depth", depth := depth + 1, "levels of nesting, at least")
-        level = list(
-            chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
-        )
+        raise InvalidArgument(f"{name or 'the request'} is not JSON: {error}") from None
+    is_object = name is None and isinstance(value, dict)
+    for option, content in (value if is_object else {name or "the request": value}).items():
+        _check_value(option, content, int(is_object), limits)
     return value
+
+
+def _check_value(option: str, value: Any, depth: int, limits: Limits) -> None:
+    level = [option, value]
+    while level:
+        # Half a surrogate pair is no text, except that it spells a file name's stray byte.
+        errors = "surrogateescape" if option == "file_pattern" else "strict"
+        try:
+            "".join([each for each in level if type(each) is str]).encode(errors=errors)
+        except UnicodeError:
+            raise InvalidArgument(
+                f"{quoted(option)} holds text that is not valid Unicode"
+            ) from None
+        if level := [each for each in level if type(each) is list or type(each) is dict]:
+            limits.check("max_json_depth", depth := depth + 1, "levels of nesting, at least")
+        values = [each.values() for each in level if type(each) is dict]
+        level = list(chain.from_iterable(level + values))
 
 
 async def read_json(request: Request) -> Any:
@@ -68,7 +84,7 @@ def read_query(request: Request) -> dict[str, Any]:
     limits = engine_of(request).limits
     return _without_repeats(
         [
-            (name, parse_json(text, limits) if _LOOKS_LIKE_JSON.match(text) else text)
+            (name, parse_json(text, limits, name) if _LOOKS_LIKE_JSON.match(text) else text)
             for name, text in request.query_params.multi_items()
         ]
     )

@@ -14,18 +14,22 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 
+_IDLE_SECONDS = 5
 _Call = tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class Pool:
-    """Threads start as they are needed. A hop costs less than an executor's, and a thread
-    that is stuck on a dead disk does not keep the process from exiting."""
+    """Threads start as they are needed, and end when they have long had nothing to do.
+
+    A hop costs less than an executor's, and a thread that is stuck on a dead disk does not keep
+    the process from exiting.
+    """
 
     def __init__(self, name: str, size: int) -> None:
         self.size = size
         self._name = name
         self._calls: SimpleQueue[_Call | None] = SimpleQueue()
-        self._threads = self._unfinished = 0
+        self._threads = self._unfinished = self._busiest = 0
 
     def run(
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments
@@ -34,13 +38,26 @@ class Pool:
         future = asyncio.get_running_loop().create_future()
         self._calls.put((future, function, arguments))
         self._unfinished += 1
+        self._busiest = max(self._busiest, self._unfinished)
         if self._threads < min(self._unfinished, self.size):
             self._threads += 1
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
+            if self._threads == 1:
+                future.get_loop().call_later(_IDLE_SECONDS, self._retire_idle_threads)
         return future
 
     def close(self) -> None:
-        for _ in range(self._threads):
+        self._keep(0)
+
+    def _retire_idle_threads(self) -> None:
+        self._keep(self._busiest)
+        self._busiest = self._unfinished
+        if self._threads:
+            asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire_idle_threads)
+
+    def _keep(self, threads: int) -> None:
+        while self._threads > threads:
+            self._threads -= 1
             self._calls.put(None)
 
     def _work(self) -> None:

@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pipeline.errors import InvalidArgument, NotFound, PermissionDenied, quoted
@@ -58,8 +59,9 @@ class Matcher:
         """The separate patterns. Only a string is split at commas, never a list's items."""
         if not isinstance(pattern, str):
             return list(dict.fromkeys(pattern))
-        if "," not in pattern or next(self._entries(clean_path(self._storage, pattern)), None):
-            return [pattern]
+        with suppress(NotFound):  # the comma may be part of a name
+            if "," not in pattern or next(self._entries(clean_path(self._storage, pattern)), None):
+                return [pattern]
         return list(dict.fromkeys(filter(None, map(str.strip, pattern.split(","))))) or [pattern]
 
     def match(self, pattern: str) -> Matches:
