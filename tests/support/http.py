@@ -37,6 +37,14 @@ class Server(ServerProcess):
         return self.http.get("/v1/streams").json()["open"]
 
 
+def safetensors_messages(server, **options):
+    body = server.http.post("/v1/batches", json=options | {"format": "safetensors"}).content
+    while body:
+        end = 8 + int.from_bytes(body[:8], "little")
+        yield body[8:end]
+        body = body[end:]
+
+
 def ids_in(messages):
     batches = [message for message in messages if message["type"] == "batch"]
     return [n for batch in batches for n in batch["features"]["id"]["values"]]
