@@ -1,0 +1,101 @@
+"""The server and the Python client beside TensorFlow, in alternating runs."""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks import measure
+from benchmarks.datasets import options_of, write_missing
+from benchmarks.isolation import rerun_with_only_loopback
+from benchmarks.server import ServerProcess
+
+# name: (workload, changes to its options, whether the tf.data service runs too)
+ROWS = {
+    "tabular": ("tabular", {}, False),
+    "tabular-gzip": ("tabular-gzip", {}, False),
+    "sequences": ("sequences", {}, False),
+    "tokens": ("tokens", {}, True),
+    "images": ("images", {}, True),
+    "tabular, batches of 32": ("tabular", {"batch_size": 32}, False),
+}
+
+
+def run_row(server, root, row, runs, seconds):
+    workload, changes, with_service = ROWS[row]
+    options, results = options_of(root, workload, **changes), defaultdict(list)
+    for _ in range(runs):
+        for transport in ("http", "ws"):
+            results[transport].append(measure.ours(server.url, options, seconds, transport))
+        for peer in ["tf.data", "RecordInput"] + ["tf.data-service"] * with_service:
+            results[peer].append(measure.tensorflow(root, workload, peer, seconds, **changes))
+    results["tfrecord"].append(measure.tfrecord_package(root, workload, 1))
+    size = measure.message_size(server.url, options)
+    results["bare"].append(measure.bare_transport(size, 1) * options["batch_size"])
+    return results
+
+
+def table_line(row, rates):
+    ours, in_process = rates["http"], max(rates["tf.data"], rates["RecordInput"])
+    service = rates.get("tf.data-service")
+    columns = ("http", "ws", "tf.data", "RecordInput", "tf.data-service", "tfrecord")
+    cells = [f"{rates[name] / 1000:,.1f}" if name in rates else "" for name in columns]
+    cells += [f"{ours / in_process:.2f}x", f"{ours / service:.2f}x" if service else ""]
+    return "| " + " | ".join([row, *cells, f"{ours / rates['bare']:.0%}"]) + " |"
+
+
+def draw(medians, path):
+    from matplotlib.figure import Figure
+
+    series = {
+        "http": ("recordfeed, over HTTP", "#1f6feb"),
+        "tf.data": ("tf.data, in process", "#e8830c"),
+        "RecordInput": ("RecordInput, in process", "#f2c084"),
+        "tf.data-service": ("tf.data service", "#8c8c8c"),
+        "tfrecord": ("tfrecord package", "#cccccc"),
+    }
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    for axes, (row, rates) in zip(figure.subplots(2, 3).flat, medians.items(), strict=False):
+        shown = [name for name in series if name in rates]
+        labels, colours = zip(*(series[name] for name in shown), strict=True)
+        bars = axes.barh(labels, [rates[name] / 1000 for name in shown], color=colours)
+        axes.bar_label(bars, fmt="{:,.1f}", padding=2, fontsize=8)
+        axes.set(title=row, xticks=[], xmargin=0.3, ylim=(len(series) - 0.5, -0.5))
+        axes.tick_params(labelsize=8, length=0)
+        axes.spines[:].set_visible(False)
+    figure.suptitle("Thousands of parsed records a second, in the trainer's loop")
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder for the datasets, about 3 GB")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--chart", type=Path, help="write a chart to this file")
+    parser.add_argument("--json", type=Path, help="write every run's figure to this file")
+    arguments = parser.parse_args()
+    rerun_with_only_loopback()
+    write_missing(arguments.data, [ROWS[row][0] for row in arguments.rows])
+    print(
+        "| Thousand records a second | HTTP | WebSocket | tf.data | RecordInput | tf.data service "
+        "| `tfrecord` | Against in process | Against the service | Of a bare socket |\n"
+        + "| --- " * 10
+        + "|"
+    )
+    every_run, medians = {}, {}
+    for row in arguments.rows:
+        with ServerProcess(arguments.data) as server:
+            every_run[row] = run_row(server, arguments.data, row, arguments.runs, arguments.seconds)
+        medians[row] = {name: median(rates) for name, rates in every_run[row].items()}
+        print(table_line(row, medians[row]), flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(every_run, indent=1))
+    if arguments.chart:
+        draw(medians, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+"""How the server behaves as things grow: `python -m benchmarks.scaling DATA [PART ...]`."""
+
+import http.client
+import multiprocessing
+import re
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+import recordfeed
+from benchmarks import datasets, measure
+from benchmarks.datasets import options_of
+from benchmarks.server import ServerProcess
+
+MB = 1_000_000
+
+
+def memory_of(server, field):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / MB
+
+
+def bytes_a_record(root, workload):
+    size = sum(file.stat().st_size for file in Path(root, workload).glob("part-*"))
+    return size / datasets.workloads.WORKLOADS[workload][2]
+
+
+def consume(url, **options):
+    return sum(batch.size for batch in recordfeed.Client(url).stream(**options))
+
+
+def keys(root):
+    rates = {"tabular": [], "long-keys": []}
+    with ServerProcess(root) as server:
+        for _ in range(3):
+            for name, runs in rates.items():
+                runs.append(measure.ours(server.url, options_of(root, name), 2))
+    for name, runs in rates.items():
+        print(f"{name}: {median(runs) * bytes_a_record(root, name) / MB:.0f} MB/s of records")
+
+
+def _probe(port, seconds, results):
+    connection, delays = http.client.HTTPConnection("127.0.0.1", port), []
+    end = time.monotonic() + seconds
+    while (start := time.monotonic()) < end:
+        connection.request("GET", "/healthz")
+        connection.getresponse().read()
+        delays.append(time.monotonic() - start)
+        time.sleep(0.02)
+    results.put(sorted(delays))
+
+
+def many_streams(root):
+    options, spawn = options_of(root, "tabular"), multiprocessing.get_context("fork")
+    counts, one, many, delays = [0] * 32, [], [], []
+
+    def follow(url, index, until):
+        for batch in recordfeed.Client(url).stream(file_random_seed=index, **options):
+            counts[index] += batch.size
+            if time.monotonic() > until:
+                break
+
+    with ServerProcess(root) as server:
+        for _ in range(3):
+            one.append(measure.ours(server.url, options, 2))
+            results = spawn.SimpleQueue()
+            prober = spawn.Process(target=_probe, args=(server.port, 9, results))
+            prober.start()
+            with ThreadPoolExecutor(32) as pool:
+                until = time.monotonic() + 9
+                followers = [pool.submit(follow, server.url, index, until) for index in range(32)]
+                time.sleep(4)
+                before, start = sum(counts), time.monotonic()
+                time.sleep(4.5)
+                many.append((sum(counts) - before) / (time.monotonic() - start))
+                for follower in followers:
+                    follower.result()
+            delays += results.get()
+            prober.join()
+    delays = sorted(1000 * delay for delay in delays)
+    print(f"1 stream: {median(one):,.0f} records/s; 32 streams: {median(many):,.0f}")
+    print(
+        f"/healthz meanwhile, of {len(delays)}: median {median(delays):.0f} ms, "
+        f"99% {delays[len(delays) * 99 // 100]:.0f} ms, longest {delays[-1]:.0f} ms"
+    )
+
+
+def memory(root):
+    tenfold = {"file_pattern": datasets.link_copies(root, "tabular", 10), "num_epochs": 1}
+    for label, workload, changes in (
+        ("tabular, 1 epoch", "tabular", {"num_epochs": 1}),
+        ("tabular, 2 epochs", "tabular", {"num_epochs": 2}),
+        ("tabular, 20 epochs", "tabular", {"num_epochs": 20}),
+        ("tabular, ten times the data", "tabular", tenfold),
+        ("tabular, buffer of 400,000", "tabular", {"num_epochs": 2, "file_buffer_size": 400_000}),
+        ("images, 2 epochs", "images", {"num_epochs": 2}),
+        ("images, 20 epochs", "images", {"num_epochs": 20}),
+        ("images, buffer of 5,000", "images", {"num_epochs": 2, "file_buffer_size": 5000}),
+    ):
+        options = options_of(root, workload, **changes)
+        buffer = options.get("file_buffer_size", 10_000) * bytes_a_record(root, workload) / MB
+        with ServerProcess(root) as server:
+            idle, start = memory_of(server, "VmRSS"), time.perf_counter()
+            consume(server.url, **options)
+            seconds, added = time.perf_counter() - start, memory_of(server, "VmHWM") - idle
+        print(
+            f"{label}: idle {idle:.0f} MB, buffer {buffer:.0f} MB, "
+            f"peak adds {added:.0f} MB, {seconds:.1f} s"
+        )
+
+
+def small_files(root):
+    with ServerProcess(root) as server:
+        for count in datasets.SMALL_FILES:
+            pattern, runs = datasets.write_small_files(root, count), []
+            for _ in range(3):
+                start = time.perf_counter()
+                consume(
+                    server.url, **options_of(root, "tabular", file_pattern=pattern, num_epochs=1)
+                )
+                runs.append(time.perf_counter() - start)
+            print(f"{count:,} small files: {median(runs):.2f} s an epoch")
+
+
+def first_batch(root, options):
+    """Seconds from the process's start, and from the request, on a fresh server."""
+    start = time.perf_counter()
+    with ServerProcess(root) as server:
+        asked = time.perf_counter()
+        next(iter(recordfeed.Client(server.url).stream(**options)))
+        return time.perf_counter() - start, time.perf_counter() - asked
+
+
+def start_and_resume(root):
+    options = options_of(root, "tabular", num_epochs=1)
+    with ServerProcess(root) as server:
+        cursors = [batch.cursor for batch in recordfeed.Client(server.url).stream(**options)]
+    cases = {"the start": None} | {f"{n}%": cursors[len(cursors) * n // 100] for n in (10, 90)}
+    runs = {label: [] for label in cases}
+    for _ in range(5):
+        for label, cursor in cases.items():
+            runs[label].append(first_batch(root, options | {"cursor": cursor}))
+    for label, times in runs.items():
+        whole, asked = map(median, zip(*times, strict=True))
+        print(
+            f"first batch from {label}: {whole:.2f} s after process start, "
+            f"{1000 * asked:.0f} ms after the request"
+        )
+
+
+def ranks(root):
+    """Ranks start a tenth of a second apart, then move in step, as in data-parallel training."""
+    options = options_of(root, "tabular", num_epochs=3)
+    with ServerProcess(root) as server:
+        process, client = psutil.Process(server.process.pid), recordfeed.Client(server.url)
+        for world_size in (1, 8):
+            before, streams = process.io_counters().read_chars, []
+            for rank in range(world_size):
+                streams.append(iter(client.stream(rank=rank, world_size=world_size, **options)))
+                next(streams[-1])
+                time.sleep(0.1)
+            steps = 1 + sum(1 for _ in zip(*streams, strict=True))
+            print(
+                f"{world_size} ranks, {steps} steps: "
+                f"{(process.io_counters().read_chars - before) / MB:,.0f} MB read"
+            )
+
+
+def cost(root):
+    for workload in ("tabular", "tabular-gzip", "sequences", "tokens", "images"):
+        with ServerProcess(root) as server:
+            process = psutil.Process(server.process.pid)
+            before = sum(process.cpu_times()[:2])
+            records = consume(server.url, **options_of(root, workload, num_epochs=3))
+            print(
+                f"{workload}: {records / (sum(process.cpu_times()[:2]) - before):,.0f} "
+                "records a second of the server's CPU time"
+            )
+
+
+PARTS = [keys, many_streams, memory, small_files, start_and_resume, ranks, cost]
+
+if __name__ == "__main__":
+    datasets.write_missing(sys.argv[1])
+    for part in PARTS:
+        if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:
+            part(sys.argv[1])
