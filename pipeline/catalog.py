@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -16,8 +16,6 @@ from pipeline.sampling import survey_of
 from pipeline.storage.base import Storage
 
 Value = TypeVar("Value")
-Progress = Callable[[int], None]
-"""Told the stored size of each file as it is finished."""
 
 _SURVEYS_KEPT = 32
 
@@ -47,10 +45,14 @@ class Catalog:
         files = await find_files(self.storage, pattern, self.limits, self.resources.disk)
         return Source(self.storage, files, self.limits, compression_type)
 
-    async def count(self, source: Source, progress: Progress = lambda _: None) -> list[int]:
+    def known_counts(self, source: Source) -> list[int | None]:
+        """What `count` remembers, without reading."""
+        return [self._counts.get((file, source.compression_type)) for file in source.files]
+
+    async def count(self, source: Source) -> list[int]:
         """The records in each file. Damage is raised, never counted around."""
         async with self._one_at_a_time("count", source):
-            known = [self._counts.get(file) for file in source.files]
+            known = self.known_counts(source)
             counted: Counter[int] = Counter()
             wanted = [index for index, count in enumerate(known) if count is None]
             with Scan(source, self.resources, wanted) as scan:
@@ -58,8 +60,8 @@ class Catalog:
                     if isinstance(item, Chunk):
                         counted[index] += len(item)
                     elif item is None:
-                        self._counts.keep(source.files[index], counted[index])
-                        progress(source.files[index].size)
+                        key = source.files[index], source.compression_type
+                        self._counts.keep(key, counted[index])
                     else:
                         raise item.error if isinstance(item, Damage) else item
         return [counted[index] if count is None else count for index, count in enumerate(known)]
