@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
@@ -14,12 +15,15 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from app.commands.serve import read_settings
 from app.logs import configure_logs
 from pipeline.engine import Engine
+from pipeline.errors import InvalidArgument
 from pipeline.native.warmup import prepare_kernels
 
 Result = TypeVar("Result")
 Patterns = Annotated[
     list[str], typer.Argument(metavar="PATTERN...", help="Files, folders, globs or `name@N`.")
 ]
+
+_BUCKET = re.compile(r"\w+://[^/]*")
 
 
 def run_locally(
@@ -31,21 +35,34 @@ def run_locally(
     """
     configure_logs(level=logging.WARNING)
     settings = read_settings({"root": ".", "host": "localhost"})
+    root, relative = _root_of(patterns)
+
+    async def run() -> Result:
+        await prepare_kernels()
+        async with Engine(root, settings, settings.threads, follow_symlinks=True) as engine:
+            return await work(engine, relative)
+
+    return asyncio.run(run())
+
+
+def _root_of(patterns: Sequence[str]) -> tuple[str, list[str]]:
+    """The working folder if it holds them all; otherwise their nearest common folder or bucket."""
     if len(patterns) == 1 and not os.path.exists(patterns[0]) and "," in patterns[0]:
-        patterns = [part.strip() for part in patterns[0].split(",")]
+        patterns = [part.strip() for part in patterns[0].split(",") if part.strip()]
+    if not patterns or not all(patterns):
+        raise InvalidArgument("a pattern is empty; use . for the working folder")
+    buckets = {match and match[0] for match in map(_BUCKET.match, patterns)}
+    if len(buckets) > 1:
+        raise InvalidArgument("the patterns must be all local, or all in one bucket")
+    if bucket := buckets.pop():
+        return bucket, [pattern.removeprefix(bucket).lstrip("/") or "." for pattern in patterns]
     paths = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
     root = os.getcwd()
     if os.path.commonpath([root, *paths]) != root:
         root = os.path.commonpath([os.path.dirname(path) for path in paths])
         while not os.path.isdir(root):
             root = os.path.dirname(root)
-
-    async def run() -> Result:
-        await prepare_kernels()
-        async with Engine(root, settings, settings.threads, follow_symlinks=True) as engine:
-            return await work(engine, [os.path.relpath(path, root) for path in paths])
-
-    return asyncio.run(run())
+    return root, [os.path.relpath(path, root) for path in paths]
 
 
 @contextmanager
