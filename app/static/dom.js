@@ -1,0 +1,38 @@
+// Builds elements. A string child is always text: nothing on this page is parsed as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+/** `el("a.row.active", {href}, ...children)`. The properties may be left out. */
+export function el(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  if (rest[0]?.constructor === Object) Object.assign(element, rest.shift());
+  return fill(element, rest);
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren();
+  for (const child of present(children)) element.append(child);
+  return element;
+}
+
+export function styled(element, style) {
+  Object.assign(element.style, style);
+  return element;
+}
+
+export const problem = (error) => el("p.problem", { role: "alert" }, error.message);
+export const waiting = (text) => el("p.quiet.waiting", text);
+
+/** Gives a signal for each new load, and aborts the load before it. */
+export function latestOnly() {
+  let controller;
+  return () => {
+    controller?.abort();
+    controller = new AbortController();
+    return controller.signal;
+  };
+}
