@@ -24,7 +24,13 @@ class Application(FastAPI):
     """Routes under /v1 wait until whoever runs it has loaded the kernels and set `state.ready`."""
 
     def __init__(self, settings: Settings) -> None:
-        engine = Engine(settings.root, settings, settings.threads, settings.follow_symlinks)
+        engine = Engine(
+            settings.root,
+            settings,
+            settings.threads,
+            settings.follow_symlinks,
+            settings.state_folder(),
+        )
 
         @asynccontextmanager
         async def lifespan(_: FastAPI) -> AsyncIterator[None]:

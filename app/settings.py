@@ -1,6 +1,9 @@
 """How a server is set up. Each setting is a flag and a `RECORDFEED_` variable."""
 
+import hashlib
 import ipaddress
+import os
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, FilePath, SecretStr, model_validator
@@ -22,6 +25,10 @@ class Settings(BaseSettings, Limits):
     root: str = Field(default=".", description="A folder or object-store URL. It is only read.")
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
+    state_dir: str | None = Field(
+        default=None,
+        description="Where snapshots are kept. By default, this ROOT's folder in ~/.local/state.",
+    )
     threads: int | None = Field(
         default=None, gt=0, description="Worker threads. By default, the CPUs that may be used."
     )
@@ -31,6 +38,17 @@ class Settings(BaseSettings, Limits):
     tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
     tls_key: FilePath | None = Field(default=None, description="Its key, if in a separate file.")
     log_format: Literal["text", "json"] = Field(default="text", description="`text` or `json`.")
+
+    def state_folder(self) -> Path | None:
+        """None if the default one would lie under ROOT."""
+        if self.state_dir:
+            return Path(os.path.abspath(os.path.expanduser(self.state_dir)))
+        root = self.root.rstrip("/") if "://" in self.root else os.path.realpath(self.root)
+        states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        # One for each ROOT, so that a server never shows what was made of another's data.
+        own = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+        folder = Path(os.path.realpath(Path(states, "recordfeed", own)))
+        return None if folder.is_relative_to(root) else folder
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Hashable
 from itertools import count
+from pathlib import Path
 from typing import Any, Self
 
 from pipeline.activity import Totals
@@ -14,6 +15,7 @@ from pipeline.limits import Limits
 from pipeline.memory import Budget
 from pipeline.options.stream import StreamOptions
 from pipeline.reading.pool import Resources
+from pipeline.snapshots.store import Snapshots
 from pipeline.storage.roots import open_storage
 from pipeline.streaming.feed import Feed, Follower
 from pipeline.streaming.job import Render
@@ -29,7 +31,12 @@ class Engine:
     """Use it with `async with`, after `load_kernels`."""
 
     def __init__(
-        self, root: str, limits: Limits, threads: int | None = None, follow_symlinks: bool = False
+        self,
+        root: str,
+        limits: Limits,
+        threads: int | None = None,
+        follow_symlinks: bool = False,
+        state_dir: Path | None = None,
     ) -> None:
         self.limits = limits
         self.resources = Resources(
@@ -41,18 +48,21 @@ class Engine:
         storage = open_storage(root, self.resources.disk, follow_symlinks)
         self.catalog = Catalog(storage, limits, self.resources)
         self.named = NamedStreams(self.open_stream, self.resources.budget, limits)
+        self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)
         self.streams: dict[Stream, int] = {}  # each with its number in the log
         self.feeds: dict[Hashable, list[Feed]] = {}
         self.stopping = False
         self._numbers = count(1)
 
     async def __aenter__(self) -> Self:
+        await self.snapshots.tidy()
         self._expiry = asyncio.create_task(self.named.expire_idle())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._expiry.cancel()
         self.stop()
+        await self.snapshots.close()
         for stream in list(self.streams):
             stream.close()
         self.resources.compute.close()
@@ -63,7 +73,7 @@ class Engine:
     ) -> Stream:
         """The caller closes the stream. `render` gives each batch's body, on a worker thread."""
         self._check_room()
-        plan = await plan_stream(options, self.catalog)
+        plan = await plan_stream(options, self.catalog, self.snapshots.open)
         self._check_room()
         member = options.rank, options.step_offset
         follower = Follower(plan.feed, plan.start, member, self.feeds, self.resources)

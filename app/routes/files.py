@@ -11,14 +11,14 @@ from app.responses import json_response
 from app.schemas import body_of, query_of
 from pipeline.options.base import Flag
 from pipeline.options.features import FeatureOptions
-from pipeline.options.stream import FileOptions
+from pipeline.options.stream import FileOptions, SourceOptions
 
 router = APIRouter(prefix="/v1", tags=["files"])
 
 _EXAMPLE = {"file_pattern": ["train-*", "more/"]}
 
 
-class FilesOptions(FileOptions):
+class FilesOptions(SourceOptions):
     count: Flag = Field(False, description="Count the records too, which reads the files once.")
 
 
@@ -29,17 +29,27 @@ class SchemaOptions(FeatureOptions, FileOptions):
 @router.get("/files", operation_id="get_files", openapi_extra=query_of(FilesOptions))
 @router.post("/files", operation_id="post_files", openapi_extra=body_of(FilesOptions, _EXAMPLE))
 async def files(request: Request) -> Response:
-    """The files that a pattern matches, sorted by path."""
-    options, catalog = await read_options(FilesOptions, request), engine_of(request).catalog
-    source = await catalog.source(options.file_pattern, options.compression_type)
-    counts = await while_connected(request, catalog.count(source)) if options.count else None
+    """The files that a pattern matches, sorted by path; or a snapshot's shards and elements."""
+    options, engine = await read_options(FilesOptions, request), engine_of(request)
+    options.check_source()
+    catalog, more, counts = engine.catalog, {}, None
+    if options.file_pattern is not None:
+        source = await catalog.source(options.file_pattern, options.compression_type)
+    else:
+        snapshot = await engine.snapshots.open(options)
+        source, more = snapshot.source, {"batched": snapshot.is_batched(options.batched)}
+        counts = list(snapshot.source.counts.values()) or None
+    if options.count and counts is None:
+        counts = await while_connected(request, catalog.count(source))
 
     def listing() -> Response:
         listed = [
             {"path": file.path, "size": file.size, "records": counts and counts[index]}
             for index, file in enumerate(source.files)
         ]
-        return json_response({"files": listed, "records": counts and sum(counts)})
+        return json_response(
+            {"files": listed, "records": None if counts is None else sum(counts), **more}
+        )
 
     return await catalog.resources.compute.run(listing)
 

@@ -2,18 +2,23 @@
 
 import copy
 import os
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from recordfeed._batch import Array
+from recordfeed._errors import Error
 from recordfeed._json import base64_of, feature_from, tensor_from, tensor_json
 from recordfeed._queue import Queue
 from recordfeed._servers import Link, Servers
 from recordfeed._stream import Stream
 
 Pattern = str | Sequence[str] | Mapping[str, Any]
+
+_FIRST_POLL, _LONGEST_POLL = 0.01, 0.5
 
 
 class Client:
@@ -63,6 +68,36 @@ class Client:
             )
         return queue
 
+    def snapshot(
+        self,
+        name: str,
+        file_pattern: Pattern | None = None,
+        *,
+        compression: str = "",
+        version: int = 2,
+        wait: bool = True,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Write a finite stream as a snapshot or, given only a name, look one up.
+
+        Returns its status. With `wait` that is once it is ready, and a failure is raised.
+        """
+        link, pause = Link(self._servers, fail_over=False), _FIRST_POLL
+        if file_pattern is not None or options:
+            body = {"name": name, "options": {"file_pattern": file_pattern, **options}}
+            link.call(
+                "POST", "/v1/snapshots", body | {"compression": compression, "version": version}
+            )
+        while (status := link.call("GET", _snapshot_route(name)))["state"] == "writing" and wait:
+            link.succeeded()
+            time.sleep(pause := min(2 * pause, _LONGEST_POLL))
+        if wait and status["state"] == "failed":
+            raise Error.from_json(status["error"])
+        return dict(status)
+
+    def delete_snapshot(self, name: str) -> None:
+        Link(self._servers, fail_over=False).call("DELETE", _snapshot_route(name))
+
     def files(
         self, file_pattern: Pattern, *, count: bool = False, **options: Any
     ) -> dict[str, Any]:
@@ -105,3 +140,7 @@ class Client:
 
     def _post(self, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
         return dict(Link(self._servers).call("POST", path, body))
+
+
+def _snapshot_route(name: str) -> str:
+    return f"/v1/snapshots/{quote(name, safe='')}"

@@ -14,6 +14,7 @@ from recordfeed._transports import check_transport
 STATE_VERSION = 1
 _SPEC_OPTIONS = ("features", "sequence_features")
 _SOURCE_OPTIONS = ("file_pattern", "compression_type", "bindings")
+_SNAPSHOT_OPTIONS = ("snapshot", "snapshot_path", "batched")
 
 
 class Stream:
@@ -83,9 +84,13 @@ class Stream:
             return limit
         if not epochs or "skip" in str(self._options.get("on_error")).lower():
             raise TypeError("a stream that is endless, or that skips errors, has no length")
-        files = self._ask("/v1/files", {"count": True})["files"]
-        shard = files[self._number("shard_index", 0) :: max(self._number("num_shards", 1), 1)]
-        step_size = max(self._number("batch_size", 32) * self._number("world_size", 1), 1)
+        snapshot = {name: self._options.get(name) for name in _SNAPSHOT_OPTIONS}
+        listing = self._ask("/v1/files", {"count": True, **snapshot})
+        batch_size = 1 if listing.get("batched") else self._number("batch_size", 32)
+        shard = listing["files"][
+            self._number("shard_index", 0) :: max(self._number("num_shards", 1), 1)
+        ]
+        step_size = max(batch_size * self._number("world_size", 1), 1)
         steps, remainder = divmod(epochs * sum(file["records"] for file in shard), step_size)
         steps += bool(remainder) and not self._number("drop_remainder", False)
         own = len(
@@ -156,7 +161,8 @@ class Stream:
         """Inference is settled once and kept in the state, so that later passes cannot differ."""
         given = {name: self._options.get(name) for name in _SPEC_OPTIONS}
         inferred = {}
-        if any(specs and not isinstance(specs, Mapping) for specs in given.values()):
+        asked = any(specs and not isinstance(specs, Mapping) for specs in given.values())
+        if asked and self._options.get("file_pattern") is not None:
             if self._specs is None:
                 schema = self._ask("/v1/schema", given)
                 self._specs = {name: schema[name] for name in _SPEC_OPTIONS}

@@ -25,6 +25,7 @@ from pipeline.parsing.columns import Column
 MAX_PARALLELISM = 256
 _MAX_RANKS = 1 << 20
 _MAX_COUNT = 1 << 48
+_SOURCES = ("file_pattern", "snapshot", "snapshot_path")
 
 
 def _read_pattern(value: Any, _: Context) -> str | tuple[str, ...]:
@@ -64,10 +65,34 @@ class FileOptions(BoundOptions):
     compression_type: Compression = Field("", description=_COMPRESSION_HELP)
 
 
-class StreamOptions(FeatureOptions):
+class SourceOptions(BoundOptions):
+    """Where the records come from: files, or a snapshot."""
+
     file_pattern: Pattern | None = Field(None, description=_PATTERN_HELP)
-    batch_size: Positive = Field(32, description="Records a batch, for each rank.")
     compression_type: Compression = Field("", description=_COMPRESSION_HELP)
+    snapshot: Text | None = Field(None, description="A snapshot that was written here, by name.")
+    snapshot_path: Text | None = Field(None, description="Any snapshot's folder under ROOT.")
+    batched: Flag | None = Field(
+        None,
+        description="Each stored element is one batch. The default if recordfeed wrote it.",
+    )
+
+    def check_source(self) -> None:
+        given = [name for name in _SOURCES if getattr(self, name) is not None]
+        if not given:
+            message = "file_pattern: it is required, unless snapshot or snapshot_path is given"
+            raise InvalidArgument(message, option="file_pattern")
+        if len(given) > 1:
+            raise InvalidArgument(f"give only one of {' and '.join(given)}", option=given[1])
+        if self.file_pattern is not None and self.batched:
+            raise InvalidArgument("batched applies only to a snapshot", option="batched")
+        if self.file_pattern is None and self.compression_type:
+            message = "a snapshot takes no compression_type: its compression is detected"
+            raise InvalidArgument(message, option="compression_type")
+
+
+class StreamOptions(FeatureOptions, SourceOptions):
+    batch_size: Positive = Field(32, description="Records a batch, for each rank.")
     file_buffer_size: Annotated[int, integer(1, _MAX_COUNT)] = Field(
         10_000, description="Records in the shuffle buffer."
     )
@@ -115,8 +140,11 @@ class StreamOptions(FeatureOptions):
                 "parse takes the place of features and sequence_features; give one or the other"
             )
             raise InvalidArgument(message, option="parse")
-        if self.file_pattern is None:
-            raise InvalidArgument("file_pattern: it is required", option="file_pattern")
+        self.check_source()
+        for name in ("features", "sequence_features", "parse"):
+            if self.file_pattern is None and getattr(self, name):
+                message = f"a snapshot takes no {name}: its elements are parsed already"
+                raise InvalidArgument(message, option=name)
 
     def order_settings(self) -> dict[str, Any]:
         """The options that a cursor is tied to; None for those that have no effect."""
@@ -133,5 +161,5 @@ class StreamOptions(FeatureOptions):
     @property
     def source_name(self) -> str:
         """A short name for logs and status."""
-        pattern = self.file_pattern or ""
+        pattern = self.file_pattern or self.snapshot or self.snapshot_path or ""
         return (pattern if isinstance(pattern, str) else ",".join(pattern[:100]))[:200]

@@ -1,5 +1,6 @@
 """From a request's options to everything that running its stream takes."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from pipeline.catalog import Catalog
@@ -12,6 +13,8 @@ from pipeline.parsing.inference import Survey, columns_for
 from pipeline.parsing.parser import Parser
 from pipeline.reading.source import Source
 from pipeline.records import Assembler, RawRecords
+from pipeline.snapshots.layout import Snapshot
+from pipeline.snapshots.survey import assembler_for
 from pipeline.streaming.feed import FeedPlan
 
 
@@ -25,9 +28,14 @@ class StreamPlan:
     first_index: int
 
 
-async def plan_stream(options: StreamOptions, catalog: Catalog) -> StreamPlan:
+async def plan_stream(
+    options: StreamOptions,
+    catalog: Catalog,
+    open_snapshot: Callable[[StreamOptions], Awaitable[Snapshot]],
+) -> StreamPlan:
     options.check(catalog.limits)
-    assert options.file_pattern is not None
+    if options.file_pattern is None:
+        return await _plan_snapshot(options, await open_snapshot(options), catalog)
     source = await catalog.source(options.file_pattern, options.compression_type)
     survey = await catalog.survey(source) if options.needs_inference else Survey(catalog.limits)
 
@@ -37,6 +45,16 @@ async def plan_stream(options: StreamOptions, catalog: Catalog) -> StreamPlan:
         return plan_for(options, source, assembler, options.batch_size)
 
     return await catalog.resources.compute.run(plan)
+
+
+async def _plan_snapshot(
+    options: StreamOptions, snapshot: Snapshot, catalog: Catalog
+) -> StreamPlan:
+    batched = snapshot.is_batched(options.batched)
+    assembler = await assembler_for(snapshot, batched, catalog.resources)
+    source = replace(snapshot.source, skipping=options.on_error == "skip")
+    batch_size = 1 if batched else options.batch_size
+    return await catalog.resources.compute.run(plan_for, options, source, assembler, batch_size)
 
 
 def plan_for(

@@ -1,14 +1,14 @@
-"""TensorProto to tensor."""
+"""TensorProto to tensor, and back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import InvalidArgument
 from pipeline.tensors.dtypes import BOOL, STRING, dtype_named
-from pipeline.tensors.types import Shape, Strings, Tensor, raw_bytes
+from pipeline.tensors.types import Shape, Strings, Tensor, dtype_of, raw_bytes
 
 MAX_RANK = 32
 
@@ -60,6 +60,27 @@ def tensor_from_proto(proto: Any, admit: Callable[[int], None]) -> Tensor:
     except OverflowError as error:
         raise InvalidArgument(f"a value does not fit {dtype.name}: {error}") from None
     return values.view(dtype.numpy).reshape(shape)
+
+
+def shape_fields(shape: Sequence[int]) -> dict[str, Any]:
+    return {"dim": [{"size": size} for size in shape]}
+
+
+def tensor_fields(tensor: Tensor) -> dict[str, Any]:
+    """The fields of its TensorProto, with the values in `tensor_content`."""
+    return {
+        "dtype": dtype_of(tensor).number,
+        "tensor_shape": shape_fields(tensor.shape),
+        "tensor_content": _content_of(tensor) if isinstance(tensor, Strings) else tensor.tobytes(),
+    }
+
+
+def _content_of(strings: Strings) -> bytes:
+    rest = strings.sizes.reshape(-1, 1) >> np.arange(0, 35, 7)
+    groups = (rest & 0x7F | (rest > 0x7F) << 7).astype(np.uint8)
+    used = rest > 0
+    used[:, 0] = True
+    return groups[used].tobytes() + strings.data.data
 
 
 def _strings_from_content(content: bytes, count: int) -> Strings:

@@ -1,0 +1,110 @@
+"""A batch as one stored element. Each is compressed by itself, so threads share the work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from pipeline.errors import InvalidArgument, quoted
+from pipeline.limits import KIB
+from pipeline.protos import TensorProto
+from pipeline.reading.framing import frame
+from pipeline.snapshots import snappy
+from pipeline.snapshots.kernels import LENGTH
+from pipeline.snapshots.members import VARIANT, Keys, Member, Value, member_of
+from pipeline.snapshots.messages import SnapshotRecord, SnapshotTensorMetadata
+from pipeline.snapshots.variants import variant_fields
+from pipeline.tensors.dtypes import STRING, DType
+from pipeline.tensors.proto import tensor_fields
+from pipeline.tensors.types import (
+    Features,
+    Padded,
+    Ragged,
+    Shape,
+    Sparse,
+    dtype_of,
+    kind_of,
+    parts_of,
+)
+
+# `Dataset.load` refuses a snappy block over 256 KiB. And a gzip member of this size, even one
+# of zeros, stays within the default --max-inflation.
+_BLOCK = 128 * KIB
+_GZIP_LEVEL, _GZIP_WINDOW = 3, 31
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a batch holds, without its values."""
+
+    members: list[Member]
+    kinds: dict[str, str]
+    tensors: dict[str, tuple[DType, Shape, int]]  # each with its size in bytes
+
+
+def outline_of(features: Features) -> Outline:
+    members = [member_of(keys, value) for keys, value in _stored_values(features)]
+    return Outline(
+        [replace(member, shape=member.shape and (-1, *member.shape[1:])) for member in members],
+        {name: kind_of(feature) for name, feature in features.items()},
+        {
+            part: (dtype_of(tensor), tensor.shape, tensor.nbytes)
+            for name, feature in features.items()
+            for part, tensor in parts_of(name, feature).items()
+        },
+    )
+
+
+def encode(features: Features, version: int, compression: str) -> bytes:
+    tensors = {
+        keys: variant_fields(value) if isinstance(value, Ragged | Sparse) else tensor_fields(value)
+        for keys, value in _stored_values(features)
+    }
+    if version == 1 and compression == "SNAPPY":
+        return _with_tensor_metadata(tensors)
+    protos = list(map(_serialized, tensors.values()))
+    if version == 1:
+        data = _record(SnapshotRecord(tensor=protos).SerializeToString())
+    else:
+        data = b"".join(map(frame, protos))
+    if not compression:
+        return data
+    blocks = (memoryview(data)[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
+    if compression == "GZIP":
+        return b"".join(zlib_ng.compress(block, _GZIP_LEVEL, _GZIP_WINDOW) for block in blocks)
+    return b"".join(len(block).to_bytes(4) + block for block in map(snappy.compress, blocks))
+
+
+def _stored_values(features: Features) -> Iterator[tuple[Keys, Value]]:
+    """TensorFlow stores a dict by sorted key. A padded feature is a dict of its two parts."""
+    for name in sorted(features):
+        if isinstance(feature := features[name], Padded):
+            yield (name, "lengths"), feature.lengths
+            yield (name, "values"), feature.values
+        else:
+            yield (name,), feature
+
+
+def _with_tensor_metadata(tensors: dict[Keys, dict[str, Any]]) -> bytes:
+    metadata, pieces = SnapshotTensorMetadata(), []
+    for keys, fields in tensors.items():
+        numeric = fields["dtype"] not in (STRING.number, VARIANT)
+        pieces.append(fields["tensor_content"] if numeric else _serialized(fields))
+        if not pieces[-1]:
+            raise InvalidArgument(
+                f"{quoted('/'.join(keys))} has no values in one batch, which crashes TensorFlow "
+                "in version 1 with SNAPPY; choose version 2 or another compression",
+                feature=keys[0],
+            )
+        shape = fields["tensor_shape"]
+        metadata.tensor_metadata.add(tensor_shape=shape, tensor_size_bytes=len(pieces[-1]))
+    return _record(metadata.SerializeToString()) + _record(snappy.compress(b"".join(pieces)))
+
+
+def _serialized(fields: dict[str, Any]) -> bytes:
+    return bytes(TensorProto(**fields).SerializeToString())
+
+
+def _record(payload: bytes) -> bytes:
+    return len(payload).to_bytes(LENGTH, "little") + payload
