@@ -1,0 +1,43 @@
+"""Checks of the other kernels, for a process in which they were compiled another way."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.reading.kernels import checksum
+from pipeline.tensors.types import Strings
+from pipeline.wire.json_format import tensors_json
+from tests.support.engine import ids_of, stream
+from tests.support.order import epoch_order
+from tests.support.records import frame, write_ids
+
+_THREE_WAY_STRETCH = 3072
+
+
+def check_crc():
+    data = random.Random(0).randbytes(3 * _THREE_WAY_STRETCH + 100)
+    for around in range(0, len(data), _THREE_WAY_STRETCH):
+        for length in range(max(around - 70, 0), around + 70):
+            for start in (0, 1, 7):
+                piece = np.frombuffer(data, np.uint8, length, start)
+                expected = int.from_bytes(frame(piece.tobytes())[-4:], "little")
+                assert checksum(piece) == expected, (start, length)
+
+
+def check_shuffle_buffer():
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_ids(Path(folder), [700, 0, 1, 16, 900, 33], padding=150)
+        for size, parallelism in ((1, 1), (7, 2), (300, 4), (1100, 3), (5000, 16)):
+            order = {"file_buffer_size": size, "file_parallelism": parallelism}
+            batches, _ = stream(folder, batch_size=37, num_epochs=2, **order)
+            expected = [n for epoch in (0, 1) for n in epoch_order(files, epoch, **order)]
+            assert ids_of(batches) == expected, order
+
+
+def check_json_strings():
+    for size in range(40):  # the escapes outgrow the first guess at the output's size
+        text = "\0" * size + "é"
+        assert json.loads(tensors_json(Strings.of([text.encode()])))["values"] == [text]
