@@ -14,17 +14,21 @@ from recordfeed._errors import Error
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "float32"}
 
 
-def base64_of(data: bytes) -> str:
+def base64_of(data: object) -> str:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise Error(f"a record is bytes, not {type(data).__name__}", "invalid_argument")
     return base64.b64encode(data).decode()
 
 
 def _spell(value: Any) -> Any:
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         return {"b64": base64_of(value)}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return np.dtype(value).name
+    if hasattr(value, "as_numpy_dtype"):  # one of TensorFlow's types
+        return value.name
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

@@ -132,9 +132,11 @@ def func_from(content: Any) -> Func:
 def _message(kind: Any, content: Any) -> Any:
     if not isinstance(content, dict):
         raise InvalidArgument(f"a {kind.DESCRIPTOR.name} is a JSON object, not {quoted(content)}")
+    # MessageToDict may print empty fields, even those of types that are not supported here.
+    filled = {name: value for name, value in content.items() if value not in ([], "")}
     try:
-        return json_format.ParseDict(content, kind())
-    except json_format.ParseError as error:
+        return json_format.ParseDict(filled, kind())
+    except (json_format.ParseError, OverflowError) as error:  # an infinite enum overflows
         raise InvalidArgument(" ".join(str(error).split())[:400]) from None
 
 

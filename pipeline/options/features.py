@@ -21,7 +21,7 @@ from pipeline.options.base import (
     carried,
     choice,
 )
-from pipeline.parsing.columns import KIND_TAGS, Column, Decode
+from pipeline.parsing.columns import KIND_TAGS, MOST_DECODED_DIMENSIONS, Column, Decode
 from pipeline.tensors.dtypes import FLOAT32, STRING, DType
 from pipeline.tensors.literal import tensor_from_lists, tensor_from_object
 from pipeline.tensors.proto import declared_bytes
@@ -64,6 +64,8 @@ class DecodeSpec(Options):
             raise InvalidArgument("decode takes a numeric type under exactly one of raw and tensor")
         if self.shape and self.shape.count(-1) > 1:
             raise InvalidArgument("decode's shape may leave only one size unknown")
+        if self.shape and len(self.shape) > MOST_DECODED_DIMENSIONS:
+            raise InvalidArgument(f"decode's shape has over {MOST_DECODED_DIMENSIONS} dimensions")
         return Decode("raw" if self.raw else "tensor", dtype, self.shape)
 
 

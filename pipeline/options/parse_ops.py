@@ -19,7 +19,7 @@ from pipeline.options.base import (
 )
 from pipeline.options.features import VALUE_KINDS, broadcast, tensor_of
 from pipeline.parsing.columns import KIND_TAGS, Column
-from pipeline.tensors.dtypes import INT32, INT64, DType, dtype_named
+from pipeline.tensors.dtypes import INT32, INT64, STRING, DType, dtype_named
 from pipeline.tensors.literal import tensor_from_lists
 from pipeline.tensors.proto import declared_bytes
 from pipeline.tensors.types import Shape, Strings, Tensor, dtype_of
@@ -44,7 +44,14 @@ def _types(*allowed: DType) -> Attr:
     return _list_of(["type"], read, DTYPE_SCHEMA)
 
 
-Keys = Annotated[list[str], Attr("list.s", "tensor", then=as_list)]
+def _read_keys(value: Any, context: Context) -> Any:
+    """Keys are bytes, so one may also be given as `{"b64": ...}`."""
+    if isinstance(value, list):
+        value = tensor_from_lists([unwrap(item, ["s"], context) for item in value], STRING)
+    return as_list(value, context)
+
+
+Keys = Annotated[list[str], Attr("list.s", "tensor", then=_read_keys)]
 Flags = Annotated[list[bool], Attr("list.b", "tensor", then=as_list)]
 ValueTypes = Annotated[list[DType], _types(*KIND_TAGS)]
 SplitTypes = Annotated[list[DType], _types(INT32, INT64)]

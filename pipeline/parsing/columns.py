@@ -9,13 +9,15 @@ from pipeline.tensors.dtypes import FLOAT32, INT64, STRING, DType
 from pipeline.tensors.types import Shape, Tensor
 
 KIND_TAGS = {STRING: BYTES_LIST, FLOAT32: FLOAT_LIST, INT64: INT64_LIST}
+# With a spec's own shape and the batch's axes, these stay within numpy's 64.
+MOST_DECODED_DIMENSIONS = 16
 
 
 @dataclass(frozen=True)
 class Decode:
     form: Literal["raw", "tensor"]
     dtype: DType
-    shape: Shape | None  # None, or a -1 in it, follows the batch's first value
+    shape: Shape | None  # None, or a -1 in it, follows most of the batch's values
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from pipeline import protos
-from pipeline.errors import InvalidArgument
-from pipeline.parsing.columns import Column, Decode
+from pipeline.errors import InvalidArgument, quoted
+from pipeline.parsing.columns import MOST_DECODED_DIMENSIONS, Column, Decode
 from pipeline.records import Admit
-from pipeline.tensors.dtypes import BOOL, DType
-from pipeline.tensors.proto import tensor_from_proto
+from pipeline.tensors.dtypes import BOOL, DType, dtype_named
+from pipeline.tensors.proto import declared_bytes, shape_from_proto, tensor_from_proto
 from pipeline.tensors.types import Array, Shape, Strings, Tensor, dtype_of, raw_bytes
 
 
@@ -41,13 +43,24 @@ def _resolved(shape: Shape | None, count: int) -> Shape:
     return tuple(count // known if size < 0 else size for size in shape)
 
 
+def _typical(strings: Strings) -> int:
+    """The first string of the commonest size, so that an odd one is blamed wherever it stands."""
+    if (strings.sizes == strings.sizes[0]).all():
+        return 0
+    _, firsts, counts = np.unique(strings.sizes, return_index=True, return_counts=True)
+    return int(firsts[counts == counts.max()].min())
+
+
 def _view(data: Array, dtype: DType, shape: Shape) -> Array:
     return (data != 0 if dtype is BOOL else data.view(dtype.numpy)).reshape(shape)
 
 
 def _decode_raw(strings: Strings, decode: Decode, admit: Admit) -> Array:
     item_size = decode.dtype.numpy.itemsize
-    shape = _resolved(decode.shape, int(strings.sizes[0]) // item_size if strings.size else 0)
+    shape = decode.shape
+    if shape is None or -1 in shape:
+        typical_size = int(strings.sizes[_typical(strings)]) if strings.size else 0
+        shape = _resolved(shape, typical_size // item_size)
     size = math.prod(shape) * item_size
     if (wrong := strings.sizes != size).any():
         wanted = f"{decode.dtype.name}{list(shape)} needs {size}"
@@ -60,20 +73,21 @@ def _decode_tensors(strings: Strings, decode: Decode, admit: Admit) -> Array:
     comparison finds the contents. Only a tensor that is spelled otherwise goes to protobuf."""
     starts, dtype = strings.starts, decode.dtype
 
-    def read(index: int) -> Tensor | str:
+    def read(index: int) -> tuple[Any, Shape]:
         serialized = strings.data[starts[index] :][: strings.sizes[index]].tobytes()
-        try:
-            return tensor_from_proto(protos.TensorProto.FromString(serialized), admit)
-        except (DecodeError, InvalidArgument) as error:
-            return f"is not a serialized tensor: {error}"
+        proto = protos.TensorProto.FromString(serialized)
+        return proto, shape_from_proto(proto.tensor_shape)
 
     shape = decode.shape
     if shape is None or -1 in shape:
-        first = read(0) if strings.size else ""
-        found = (0,) if isinstance(first, str) else first.shape
+        found: Shape = (0,)
+        with suppress(DecodeError, InvalidArgument):
+            stored = read(_typical(strings))[1] if strings.size else found
+            if min(stored, default=0) >= 0 and len(stored) <= MOST_DECODED_DIMENSIONS:
+                found = stored
         shape = found if shape is None else _resolved(shape, math.prod(found))
     size = math.prod(shape) * dtype.numpy.itemsize
-    admit(2 * strings.size * size)
+    admit(2 * strings.size * declared_bytes(shape, dtype.numpy.itemsize))
     model = protos.TensorProto(dtype=dtype.number, tensor_content=bytes(size))
     model.tensor_shape.SetInParent()
     for dim in shape:
@@ -87,13 +101,16 @@ def _decode_tensors(strings: Strings, decode: Decode, admit: Admit) -> Array:
     usual[usual.copy()] = (rows[:, : len(header)] == header).all(axis=1)
     problems = {}
     for index in np.flatnonzero(~usual).tolist():
-        if isinstance(tensor := read(index), str):
-            problems[index] = tensor
-        elif isinstance(tensor, Strings) or dtype_of(tensor) is not dtype or tensor.shape != shape:
-            held = f"{dtype_of(tensor).name}{list(tensor.shape)}"
-            problems[index] = f"holds a tensor of {held}, not {dtype.name}{list(shape)}"
-        else:
-            out[index] = raw_bytes(tensor)
+        try:
+            proto, stored = read(index)
+            # Compared first, since a few bytes can declare a tensor of any size.
+            if (proto.dtype, stored) == (dtype.number, shape):
+                out[index] = raw_bytes(cast(Array, tensor_from_proto(proto, admit)))
+            else:
+                held = dtype_named(proto.dtype).name + quoted(list(stored))
+                problems[index] = f"holds a tensor of {held}, not {dtype.name}{list(shape)}"
+        except (DecodeError, InvalidArgument) as error:
+            problems[index] = f"is not a serialized tensor: {error}"
     if problems:
         raise BadValues(np.isin(np.arange(strings.size), list(problems)), problems.__getitem__)
     return _view(out.reshape(-1), dtype, (strings.size, *shape))

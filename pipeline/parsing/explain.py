@@ -23,7 +23,7 @@ def explain(column: Column, message: Any) -> InvalidArgument | None:
     if stored is None:
         required = column.kind == "dense" and column.default is None
         return _advise(column, "is required but missing", column.dtype.name) if required else None
-    for step, feature in enumerate(stored.steps if column.is_list else [stored]):
+    for step, feature in enumerate(stored.steps[: column.length] if column.is_list else [stored]):
         kind = feature.WhichOneof("kind")
         dtype = DTYPE_OF_KIND.get(kind, column.dtype.name)
         count = len(getattr(feature, kind).value) if kind else 0

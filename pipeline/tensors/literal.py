@@ -54,11 +54,14 @@ def tensor_from_lists(values: Any, dtype: DType | None = None) -> Tensor:
     if not kinds <= ({bool} if dtype is BOOL else {int, float} if dtype.is_float else {int}):
         flat = [_number(value, dtype) for value in flat]
     try:
-        with np.errstate(over="raise"):
-            exact = np.array(flat, np.float64 if dtype.is_float else dtype.numpy)
-            return exact.astype(dtype.numpy).reshape(shape)
-    except (OverflowError, FloatingPointError):
-        raise InvalidArgument(f"a value is out of range for {dtype.name}") from None
+        exact = np.array(flat, np.float64 if dtype.is_float else dtype.numpy)
+        with np.errstate(over="ignore"):  # not every float type would report it
+            rounded = exact.astype(dtype.numpy)
+        if (np.isfinite(rounded) == np.isfinite(exact)).all():
+            return rounded.reshape(shape)
+    except OverflowError:
+        pass
+    raise InvalidArgument(f"a value is out of range for {dtype.name}")
 
 
 def _flatten(values: Any) -> tuple[Shape, list[Any]]:

@@ -21,6 +21,8 @@ from pipeline.wire import kernels
 from pipeline.wire.base import Piece
 
 _NOT_FINITE = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
+# JSON allows these in a string, but httpx's `iter_lines` and its like would end the line there.
+_UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
 
 def plain_json(value: Any) -> bytes:
@@ -30,7 +32,11 @@ def plain_json(value: Any) -> bytes:
 
 def tensors_json(value: Any) -> bytes:
     """For anything that holds tensors or features."""
-    return orjson.dumps(value, _spell, orjson.OPT_PASSTHROUGH_DATACLASS)
+    text = orjson.dumps(value, _spell, orjson.OPT_PASSTHROUGH_DATACLASS)
+    if not text.isascii():
+        for line_break in _UNICODE_LINE_BREAKS:
+            text = text.replace(line_break.encode(), b"\\u%04x" % ord(line_break))
+    return text
 
 
 def _spell(value: Any) -> Any:
