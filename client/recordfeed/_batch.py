@@ -28,6 +28,11 @@ def _filled(shape: tuple[int, ...], like: Array, fill: Any) -> Array:
     return out
 
 
+def _same_library(array: Array, like: Any) -> Array:
+    """The torch adapter fills these classes with tensors, and should get tensors back."""
+    return like.new_tensor(array) if hasattr(like, "new_tensor") else array
+
+
 @dataclass(frozen=True, eq=False)
 class Ragged:
     """Rows of differing length, laid end to end. `row_splits` is outermost first."""
@@ -58,7 +63,7 @@ class Ragged:
             real = np.arange(lengths.max(initial=0)) < lengths[:, None]
             rows, padded = padded, _filled((*real.shape, *padded.shape[1:]), padded, fill)
             padded[real] = rows
-        return padded
+        return _same_library(padded, self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +77,7 @@ class Sparse:
         values = np.asarray(self.values)
         padded = _filled(tuple(self.dense_shape.tolist()), values, fill)
         padded[tuple(np.asarray(self.indices).T)] = values
-        return padded
+        return _same_library(padded, self.values)
 
 
 @dataclass(frozen=True, eq=False)

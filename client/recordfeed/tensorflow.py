@@ -1,6 +1,6 @@
 """A tf.data dataset. Importing this module imports TensorFlow; `import recordfeed` does not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +8,7 @@ import tensorflow as tf
 from recordfeed._batch import Batch, Padded, Ragged, Sparse
 from recordfeed._client import Client, Pattern
 from recordfeed._errors import Error
+from recordfeed._passes import looking_ahead
 from recordfeed._stream import Stream
 
 __all__ = ["dataset"]
@@ -21,30 +22,56 @@ def dataset(
     """Batches as dicts of tensors, with the options of `Client.stream`.
 
     Ragged and sparse features become TensorFlow's own kinds, and a padded one a dict of `values`
-    and `lengths`. Each pass over the dataset is the stream's next pass.
+    and `lengths`. Iterating again gives the next pass or, if the last one was left unfinished,
+    that one anew. A `Stream` given as the source moves only when a pass finishes.
     """
     if isinstance(source, Stream):
+        if file_pattern is not None or options:
+            raise Error("a stream already has its options", "invalid_argument")
         stream = source
     else:
         client = source if isinstance(source, Client) else Client(source)
         stream = client.stream(file_pattern, **options)
-    # The signature comes from a look at the first batch, which is then put back.
-    state = stream.state_dict()
-    first = next(iter(stream), None)
-    stream.load_state_dict(state | {"specs": stream.state_dict()["specs"]})
+    fixed = _with_fixed_length(stream._pass_options())
+    with _twin(stream) as probe:  # a resumed pass may be at its end, so the next is tried too
+        first = next(iter(probe), None) or next(iter(probe), None)
     if first is None:
         raise Error("the stream has no batch to take a signature from", "invalid_argument")
-    signature = {name: _flat_spec(feature) for name, feature in first.items()}
+    signature = {name: _flat_spec(feature, name in fixed) for name, feature in first.items()}
     kinds = {name: type(feature) for name, feature in first.items()}
 
     # Composite tensors are put together inside the graph, which is much quicker than in Python.
     def generate() -> Iterator[dict[str, Any]]:
-        return map(_flat, stream)
+        with _twin(stream) as own:
+            before = stream.state_dict()
+
+            def finish() -> None:
+                if stream.state_dict() == before:  # unless it was moved meanwhile
+                    stream.load_state_dict(own.state_dict())
+
+            yield from map(_flat, looking_ahead(own, finish))
 
     def assemble(parts: dict[str, Any]) -> dict[str, Any]:
         return {name: _composite(kinds[name], part) for name, part in parts.items()}
 
     return tf.data.Dataset.from_generator(generate, output_signature=signature).map(assemble)
+
+
+def _twin(stream: Stream) -> Stream:
+    """tf.data reads ahead, and drops iterators part of the way through. Each gets its own."""
+    twin = Stream(stream._servers, stream._options, stream._transport, stream._prefetch)
+    twin.load_state_dict(stream.state_dict())
+    return twin
+
+
+def _with_fixed_length(options: Mapping[str, Any]) -> set[str]:
+    return {
+        name
+        for section in (options.get("features"), options.get("sequence_features"))
+        if isinstance(section, Mapping)
+        for name, spec in section.items()
+        if isinstance(spec, Mapping) and spec.get("length")
+    }
 
 
 def _flat(batch: Batch) -> dict[str, Any]:
@@ -58,9 +85,10 @@ def _spec(array: Any, varying: int = 1) -> Any:
     return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
 
-def _flat_spec(feature: Any) -> Any:
+def _flat_spec(feature: Any, has_fixed_length: bool) -> Any:
     if isinstance(feature, Padded):
-        return {"values": _spec(feature.values, 2), "lengths": _spec(feature.lengths)}
+        values = _spec(feature.values, 1 if has_fixed_length else 2)
+        return {"values": values, "lengths": _spec(feature.lengths)}
     if isinstance(feature, Ragged):
         return tf.nest.map_structure(_spec, vars(feature))
     if isinstance(feature, Sparse):

@@ -1,7 +1,9 @@
 """A PyTorch dataset. Importing this module imports torch; `import recordfeed` does not."""
 
+import copy
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,17 +16,17 @@ from recordfeed._batch import Batch, Padded, Ragged, Sparse
 from recordfeed._client import Client, Pattern
 from recordfeed._errors import Error
 from recordfeed._json import plain_option
+from recordfeed._passes import looking_ahead
+from recordfeed._servers import Link
 
 __all__ = ["Dataset"]
 
 _MOST_WORKERS = 1024
 _POSITION_BYTES = 1 << 15
+_CHOSEN, _CURRENT, _FOLLOWING = range(3)
 # Below this, a worker's pipe is far quicker than a piece of shared memory for each tensor.
 _PIPED_BYTES = 1 << 18
-
-
-def _shared(tensor: Any) -> Any:
-    return tensor.share_memory_()
+_PIPED_TYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhHiIlLefd"}
 
 
 def _mapped(feature: Any, convert: Callable[[Any], Any]) -> Any:
@@ -42,7 +44,12 @@ def _as_tensor(value: Any) -> Any:
 
 def _as_array_if_small(value: Any) -> Any:
     is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
-    if is_plain and value.nbytes < _PIPED_BYTES and value.dtype != torch.bfloat16:
+    if (
+        is_plain
+        and not value.is_nested
+        and value.dtype in _PIPED_TYPES
+        and value.nbytes < _PIPED_BYTES
+    ):
         return value.detach().numpy()
     return value
 
@@ -66,12 +73,77 @@ def _tensor_batch(features: Mapping[str, Any], fields: Mapping[str, Any]) -> _Te
     return batch
 
 
+class _WorkerError(Error):
+    """The loader rebuilds a worker's exception from its traceback's text, and nothing else.
+
+    So that text ends in a line of JSON that holds the code and the details.
+    """
+
+    def __init__(self, text: str) -> None:
+        line = text.rstrip().rpartition("\n")[2]
+        error = Error.from_json(json.loads(line))
+        super().__init__(error.message, error.code, error.details)
+        self.args = (line,)
+
+    @classmethod
+    def carrying(cls, error: Error) -> "_WorkerError":
+        line = json.dumps({"code": error.code, "message": error.message, **error.details})
+        carrier = cls(line)
+        carrier.add_note(line)
+        return carrier
+
+
+class _Progress:
+    """Where the next pass starts. Workers hold copies of the dataset, so it is in shared memory.
+
+    The trainer writes only the CHOSEN start. Workers write the others, and repeat its serial
+    number in them, so one that is late to finish cannot undo a newer choice.
+    """
+
+    def __init__(self) -> None:
+        finished = torch.zeros(_MOST_WORKERS, dtype=torch.int64)
+        self.__setstate__((torch.zeros(3, _POSITION_BYTES, dtype=torch.uint8), finished))
+        self._write(_CHOSEN, {"serial": 0})
+        self._write(_CURRENT, {"serial": -1})
+
+    def __getstate__(self) -> tuple[Any, Any]:
+        return self._starts, self._finished
+
+    def __setstate__(self, tensors: tuple[Any, Any]) -> None:
+        self._starts, self._finished = (tensor.share_memory_() for tensor in tensors)
+
+    def start(self) -> dict[str, Any]:
+        chosen, current = self._read(_CHOSEN), self._read(_CURRENT)
+        return current if current["serial"] == chosen["serial"] else chosen
+
+    def choose(self, start: Mapping[str, Any]) -> None:
+        self._write(_CHOSEN, {**start, "serial": self._read(_CHOSEN)["serial"] + 1})
+
+    def finish(self, worker: int, workers: int, attempt: int, following: Any) -> None:
+        """Move on once every worker has finished the same attempt at the pass."""
+        if following:
+            self._write(_FOLLOWING, following)
+        self._finished[worker::workers] = attempt
+        if (self._finished == attempt).all():
+            self._starts[_CURRENT] = self._starts[_FOLLOWING]
+            self._finished.zero_()
+
+    def _read(self, slot: int) -> dict[str, Any]:
+        return dict(json.loads(self._starts[slot].numpy().tobytes()))
+
+    def _write(self, slot: int, start: Mapping[str, Any]) -> None:
+        if len(text := json.dumps(start).encode()) > _POSITION_BYTES:
+            raise Error("the cursor is too long to be one of ours", "invalid_argument")
+        self._starts[slot].numpy()[:] = np.frombuffer(text.ljust(_POSITION_BYTES), np.uint8)
+
+
 class Dataset(IterableDataset[Any]):
     """Whole batches of tensors, for `DataLoader(dataset, batch_size=None)`.
 
     It takes the options of `Client.stream`, and finds `rank` and `world_size` by itself. The
     batches and their order are the same with any number of workers, in which `transform` runs.
     If that returns a mapping, the result keeps the batch's `cursor` and other attributes.
+    Iterating again gives the next pass or, if the last one was left unfinished, that one anew.
     """
 
     def __init__(
@@ -82,77 +154,93 @@ class Dataset(IterableDataset[Any]):
         transform: Callable[[Batch], Any] | None = None,
         **options: Any,
     ) -> None:
+        options = {name: value for name, value in options.items() if value is not None}
         if "step_offset" in options or "step_stride" in options:
             raise Error("the dataset sets step_offset and step_stride itself", "invalid_argument")
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             rank, world_size = torch.distributed.get_rank(), torch.distributed.get_world_size()
         else:
             rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        if options.get("world_size") == 1:  # every rank wants all the data
+        if plain_option(options, "world_size", world_size) == 1:  # every rank wants all the data
             rank = 0
         cursor = options.pop("cursor", None)
         self._client = client if isinstance(client, Client) else Client(client)
-        self._options = {
+        self._options: dict[str, Any] = {
             "file_pattern": file_pattern,
             "rank": rank,
             "world_size": world_size,
             **options,
         }
         self._transform = transform
-        # Workers hold copies of the dataset, so what changes lives in shared memory: the passes
-        # that each has finished, and where the current pass and the next one start.
-        self._passes = _shared(torch.zeros(_MOST_WORKERS, dtype=torch.int64))
-        self._starts = _shared(torch.zeros(2, _POSITION_BYTES, dtype=torch.uint8))
-        stream = self._client.stream(**self._options)
-        stream._pass_options()  # settles inference, once for all workers
-        self.load_state_dict(stream.state_dict() | {"cursor": cursor})
+        self._progress = _Progress()
+        self._iterations = 0
+        # Each pass may have new workers. They wait for a server only if it has once been reached.
+        Link(self._client._servers, rank).call("GET", "/healthz")
+        self.load_state_dict(self._client.stream(**self._options).state_dict() | {"cursor": cursor})
 
     def __len__(self) -> int:
         return len(self._client.stream(**self._options))
 
     def __iter__(self) -> Iterator[Any]:
-        info = get_worker_info()
-        worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        number = int(self._passes.min())
-        start, limit = self._read_start(number), plain_option(self._options, "max_batches", 0)
-        share = len(range(start["batches"] + worker, limit, workers))
-        position = start
-        if share or not limit:
-            own: dict[str, Any] = {
-                "step_offset": worker,
-                "step_stride": workers,
-                "max_batches": share,
-            }
-            own |= {"start_epoch": start["start_epoch"], "cursor": start["cursor"]}
-            with self._client.stream(**self._options | own) as stream:
-                stream.load_state_dict(self._state | start | {"cursor": None, "batches": 0})
-                for count, batch in enumerate(stream):
-                    batches = start["batches"] + worker + count * workers + 1
-                    position = start | {"cursor": batch.cursor, "batches": batches}
-                    yield self._finished(batch, position)
-        if epochs := plain_option(self._options, "num_epochs", 0):
-            following = {"start_epoch": start["start_epoch"] + epochs, "cursor": None}
-            self._write_start(number + 1, following | {"batches": 0})
-        elif position["batches"] >= limit:
-            self._write_start(number + 1, position | {"batches": 0})
-        self._passes[worker::workers] = number + 1
+        self._iterations += 1
+        if (info := get_worker_info()) is None:
+            yield from self._share(0, 1, self._iterations)
+            return
+        try:
+            # The loader draws a seed for each set of workers that it starts.
+            attempt = (info.seed - info.id) % (1 << 62) + self._iterations
+            yield from self._share(info.id, info.num_workers, attempt)
+        except Error as error:
+            raise _WorkerError.carrying(error) from None
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at this epoch. A state just loaded for that pass is kept."""
-        if self._passes.max() or epoch != self._read_start(0)["start_epoch"]:
-            self._restart({"start_epoch": int(epoch), "cursor": None, "batches": 0})
+        start = self._progress.start()
+        if epoch != start["start_epoch"] or not start["loaded"]:
+            self._progress.choose(_beginning(int(epoch)))
 
     def state_dict(self, batch: Batch) -> dict[str, Any]:
         """The state just after `batch`, which must be named because workers read ahead."""
         if not isinstance(batch, _TensorBatch):
             raise Error("give the last batch that the loop has finished", "invalid_argument")
-        return self._state | batch.position
+        return copy.deepcopy(self._state) | batch.position
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         stream = self._client.stream(**self._options)
         stream.load_state_dict(state)
+        stream._pass_options()  # settles inference, once for all workers
         self._state = stream.state_dict()
-        self._restart({name: self._state[name] for name in ("start_epoch", "cursor", "batches")})
+        position = {name: self._state[name] for name in ("start_epoch", "cursor", "batches")}
+        self._progress.choose(position | {"loaded": True})
+
+    def _share(self, worker: int, workers: int, attempt: int) -> Iterator[Any]:
+        start, limit = self._progress.start(), plain_option(self._options, "max_batches", 0)
+        epoch, done = start["start_epoch"], start["batches"]
+        numbers = range(done + worker + 1, (limit or sys.maxsize - 1) + 1, workers)
+        own: dict[str, Any] = {
+            "step_offset": worker,
+            "step_stride": workers,
+            "max_batches": limit and len(numbers),
+        }
+        stream = self._client.stream(
+            **self._options | own | {"start_epoch": epoch, "cursor": start["cursor"]}
+        )
+        stream.load_state_dict(self._state | {"start_epoch": epoch, "cursor": None, "batches": 0})
+
+        def finish() -> None:
+            following = None
+            if epochs := plain_option(self._options, "num_epochs", 0):
+                following = start | _beginning(epoch + epochs)
+            elif limit in numbers or done >= limit:  # an endless stream goes on where it stopped
+                cursor = stream.state_dict()["cursor"] or start["cursor"]
+                following = start | _beginning(epoch) | {"cursor": cursor}
+            self._progress.finish(worker, workers, attempt, following)
+
+        with stream:
+            batches = looking_ahead(stream if numbers else (), finish)
+            for batch, number in zip(batches, numbers, strict=False):
+                position = {"start_epoch": epoch, "cursor": batch.cursor, "batches": number}
+                yield self._finished(batch, position)
 
     def _finished(self, batch: Batch, position: dict[str, Any]) -> Any:
         fields = vars(batch) | {"position": position}
@@ -162,13 +250,6 @@ class Dataset(IterableDataset[Any]):
         result = self._transform(tensors)
         return _tensor_batch(result, fields) if isinstance(result, Mapping) else result
 
-    def _restart(self, start: Mapping[str, Any]) -> None:
-        self._passes.zero_()
-        self._write_start(0, start)
 
-    def _read_start(self, number: int) -> dict[str, Any]:
-        return dict(json.loads(self._starts[number % 2].numpy().tobytes()))
-
-    def _write_start(self, number: int, start: Mapping[str, Any]) -> None:
-        text = json.dumps(start).encode().ljust(_POSITION_BYTES)
-        self._starts[number % 2].numpy()[:] = np.frombuffer(text, np.uint8)
+def _beginning(epoch: int) -> dict[str, Any]:
+    return {"start_epoch": epoch, "cursor": None, "batches": 0, "loaded": False}

@@ -1,0 +1,252 @@
+"""`recordfeed.torch.Dataset` gives a stream's batches, however its loader is set up."""
+
+import copy
+import json
+import operator
+import os
+import threading
+from itertools import islice
+
+import numpy as np
+import pytest
+
+import recordfeed
+from tests.support.features import exact
+from tests.support.http import Server, eventually
+from tests.support.records import example, write_ids, write_records
+
+torch = pytest.importorskip("torch")
+DataLoader, Dataset = torch.utils.data.DataLoader, recordfeed.torch.Dataset
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+LOADERS = {
+    "0": {},
+    "1": {"num_workers": 1},
+    "2": {"num_workers": 2},
+    "3": {"num_workers": 3},
+    "3-persistent": {"num_workers": 3, "persistent_workers": True},
+}
+every_loader = pytest.mark.parametrize("how", LOADERS.values(), ids=LOADERS)
+some_loaders = pytest.mark.parametrize(
+    "how", [LOADERS[name] for name in ("0", "2", "3-persistent")], ids=["0", "2", "3-persistent"]
+)
+
+
+@pytest.fixture
+def options(folder):
+    """103 records: 13 batches an epoch, of which the last is short."""
+    write_ids(folder, [40, 3, 60])
+    order = {"file_pattern": folder.name, "file_buffer_size": 16}
+    return order | {"features": {"id": "int64"}, "batch_size": 8, "num_epochs": 1}
+
+
+def loader(dataset, how):
+    return DataLoader(dataset, batch_size=None, **how)
+
+
+def seen(batches):
+    return [(b["id"].tolist(), b.index, b.epoch, b.size, b.cursor) for b in batches]
+
+
+def epoch(client, options, number):
+    return seen(client.stream(**options | {"start_epoch": number}))
+
+
+@every_loader
+def test_each_pass_is_the_streams_next_pass(client, options, how):
+    options["num_epochs"] = 2
+    batches, stream = loader(Dataset(client, **options), how), client.stream(**options)
+    assert len(batches) == 26
+    passes = [seen(batches) for _ in range(3)]
+    assert passes == [seen(stream) for _ in range(3)]
+    assert [each[0][2] for each in passes] == [0, 2, 4]
+
+
+def test_spawned_workers(client, server, options):
+    dataset = Dataset(server.url, transform=dict, transport="ws", **options | {"features": ["id"]})
+    how = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    batches = loader(dataset, how)
+    assert [seen(batches), seen(batches)] == [epoch(client, options, n) for n in (0, 1)]
+    dataset.set_epoch(7)
+    assert seen(batches) == epoch(client, options, 7)
+
+
+@some_loaders
+def test_set_epoch(client, options, how):
+    batches = loader(dataset := Dataset(client, **options), how)
+    for number in (0, 0, 5, np.int64(2)):
+        dataset.set_epoch(number)
+        assert seen(batches) == epoch(client, options, number)
+    assert seen(batches) == epoch(client, options, 3)
+
+
+@some_loaders
+def test_a_loop_that_counts_steps_still_moves_on(client, options, how):
+    batches = loader(Dataset(client, **options), how)
+    for number in range(3):
+        assert seen(islice(batches, len(batches))) == epoch(client, options, number)
+
+
+@some_loaders
+def test_an_unfinished_pass_starts_again(client, server, options, how):
+    batches = loader(Dataset(client, **options), how)
+    assert seen(islice(batches, 2)) == epoch(client, options, 0)[:2]
+    assert seen(batches) == epoch(client, options, 0)
+    eventually(lambda: not server.open_streams())
+
+
+def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):
+    dataset = Dataset(client, **options)
+    late = iter(dataset)
+    next(late)
+    dataset.set_epoch(9)
+    assert len(list(late)) == 12
+    assert seen(dataset) == epoch(client, options, 9)
+
+
+def test_workers_of_different_attempts_do_not_finish_a_pass_together(client, options):
+    dataset = Dataset(client, **options)
+    list(dataset._share(0, 2, attempt=1))  # the loop was left, but this worker had read ahead
+    list(dataset._share(1, 2, attempt=2))
+    assert seen(dataset._share(0, 2, attempt=2)) == epoch(client, options, 0)[::2]
+    assert seen(dataset) == epoch(client, options, 1)
+
+
+def test_a_copy_keeps_its_own_place(client, options):
+    dataset = Dataset(client, **options)
+    batches = loader(copy.deepcopy(dataset), LOADERS["2"])
+    assert [seen(batches), seen(batches)] == [epoch(client, options, n) for n in (0, 1)]
+    assert seen(dataset) == epoch(client, options, 0)
+
+
+@some_loaders
+@pytest.mark.parametrize("limit", [1, 7, {"i": "9"}], ids=str)
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_max_batches(client, options, how, limit, epochs):
+    options |= {"num_epochs": epochs, "max_batches": limit}
+    batches, stream = loader(Dataset(client, **options), how), client.stream(**options)
+    for _ in range(3):
+        assert len(found := seen(batches)) == len(batches) and found == seen(stream)
+
+
+@some_loaders
+@pytest.mark.parametrize("more", [{}, {"num_epochs": 0, "max_batches": 13}], ids=["epoch", "limit"])
+def test_a_state_resumes_just_after_its_batch(client, options, how, more):
+    options |= more
+    batches = loader(dataset := Dataset(client, **options), LOADERS["2"])
+    list(batches)
+    second, third = list(batches), seen(batches)
+    resumed = loader(fresh := Dataset(client, **options), how)
+    for done in (1, 5, 12, 13):
+        state = json.loads(json.dumps(dataset.state_dict(second[done - 1])))
+        fresh.load_state_dict(state)
+        fresh.set_epoch(state["start_epoch"])  # as a loop over epochs would
+        rest = list(resumed)
+        assert seen(rest) == seen(second[done:]) and seen(resumed) == third
+        assert list(map(fresh.state_dict, rest)) == list(map(dataset.state_dict, second[done:]))
+
+        stream = client.stream(**options)
+        stream.load_state_dict(state)
+        assert seen(stream) == seen(rest)
+
+
+def test_a_streams_state_or_cursor_starts_a_dataset(client, options):
+    stream = client.stream(**options | {"features": "auto"})
+    *_, last = islice(stream, 4)
+    dataset = Dataset(client, **options | {"features": "auto"})
+    dataset.load_state_dict(stream.state_dict())
+    for each in (dataset, Dataset(client, cursor=last.cursor, **options)):
+        batches = loader(each, LOADERS["3"])
+        assert seen(batches) == epoch(client, options, 0)[4:]
+        assert seen(batches) == epoch(client, options, 1)
+
+
+def test_the_rank_comes_from_torchruns_variables(client, options, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    own = epoch(client, options | {"rank": 2, "world_size": 3}, 0)
+    assert seen(loader(Dataset(client, rank=None, **options), LOADERS["2"])) == own
+    assert len(Dataset(client, **options)) == len(own) == 5
+    assert seen(Dataset(client, world_size=1, **options)) == epoch(client, options, 0)
+
+
+def doubled(batch):
+    ids = batch["id"]
+    odd_types = {"complex": ids * 1j, "bfloat": ids.bfloat16(), "array": ids.numpy()}
+    return {"id": 2 * ids, "process": os.getpid(), **odd_types}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_transform_runs_in_the_workers(client, options, workers):
+    dataset = Dataset(client, transform=doubled, **options)
+    batches = list(loader(dataset, {"num_workers": workers}))
+    assert seen(batches) == [([2 * n for n in ids], *r) for ids, *r in epoch(client, options, 0)]
+    assert len({batch["process"] for batch in batches} - {os.getpid()}) == workers
+    types = [batches[0][name].dtype for name in ("complex", "bfloat", "array")]
+    assert types == [torch.complex64, torch.bfloat16, torch.int64]
+    assert dataset.state_dict(batches[2])["cursor"] == batches[2].cursor
+
+
+def test_a_transform_may_return_anything_but_then_there_is_no_state(client, options):
+    dataset = Dataset(client, transform=operator.itemgetter("id"), **options)
+    first = next(iter(loader(dataset, LOADERS["1"])))
+    assert first.tolist() == epoch(client, options, 0)[0][0]
+    with pytest.raises(recordfeed.Error, match="last batch"):
+        dataset.state_dict(first)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_every_kind_of_feature_comes_through_the_loader(client, folder, workers):
+    records = [
+        example(n=list(range(n + 1)), big=[n + 0.5] * 40_000, s=[b"\0" * n], lists={"l": [[n]] * n})
+        for n in range(4)
+    ]
+    write_records(folder / "part", records)
+    specs = {k: {"dtype": "int64", "key": "n", "kind": k} for k in ("ragged", "sparse", "padded")}
+    specs |= {"big": {"dtype": "float32", "shape": [40_000]}, "s": "string"}
+    specs |= {t: specs["padded"] | {"cast": t} for t in ("uint16", "uint64", "float16", "bool")}
+    lists = {"l": {"dtype": "int64", "kind": "ragged"}}
+    options = {"features": specs, "sequence_features": lists, "num_epochs": 1}
+    [batch] = loader(Dataset(client, folder.name, **options), {"num_workers": workers})
+    [expected] = client.stream(folder.name, **options)
+    assert exact(dict(batch)) == exact(dict(expected))
+    assert isinstance(batch["s"], np.ndarray)
+    tensors = [batch["big"], batch["uint16"].values, batch["l"].row_splits[1], batch["ragged"][1]]
+    assert all(type(each) is torch.Tensor for each in tensors)
+    batch["big"] += 1
+    for name in ("ragged", "sparse", "l"):
+        assert batch[name].to_padded(-1).equal(torch.from_numpy(expected[name].to_padded(-1)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_keeps_its_code_and_follows_the_batches_before_it(client, folder, workers):
+    write_records(folder / "part", [*(example(id=[n]) for n in range(5)), b"\xff"])
+    options = {"features": {"id": "int64"}, "batch_size": 1, "shuffle": False, "num_epochs": 1}
+    ids = []
+    with pytest.raises(recordfeed.Error) as caught:
+        for batch in loader(Dataset(client, folder.name, **options), {"num_workers": workers}):
+            ids += batch["id"].tolist()
+    assert ids == [0, 1, 2, 3, 4]
+    assert (caught.value.code, caught.value.details["record"]) == ("data_loss", 5)
+    assert str(caught.value).startswith(f"data_loss: '{folder.name}/part', record 5")
+
+
+def test_new_workers_wait_for_a_server_that_is_restarting(folder, options):
+    with Server(folder.parent) as own:
+        batches = loader(Dataset(own.url, **options), LOADERS["1"])
+        own.kill()
+        restart = threading.Timer(3, own.start)  # longer than a first contact is given
+        restart.start()
+        try:
+            assert len(seen(batches)) == 13
+        finally:
+            restart.join()
+
+
+def test_what_is_refused(client, options):
+    with pytest.raises(recordfeed.Error, match="step_stride itself"):
+        Dataset(client, step_stride=2, **options)
+    with pytest.raises(recordfeed.Error, match="too long"):
+        Dataset(client, cursor="x" * 100_000, **options)
+    with pytest.raises(TypeError, match="endless"):
+        len(Dataset(client, **options | {"num_epochs": 0}))
