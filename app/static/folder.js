@@ -13,13 +13,21 @@ const baseName = (path) => path.slice(path.lastIndexOf("/") + 1);
 const unglobbed = (text) => text.replace(/[*?[]/g, "[$&]");
 
 /** The shards of one set become one entry, whose pattern is a glob. */
-function datasetsOf({ path, files }) {
+function datasetsOf({ path, folders, files, complete }) {
   const groups = Map.groupBy(files, (file) => {
-    const [shard, stem, index, rest] = SHARD.exec(baseName(file.path)) ?? [];
-    return shard ? `${unglobbed(stem)}-${"?".repeat(index.length)}${unglobbed(rest)}` : `/${file.path}`;
+    const [shard, stem, , rest] = SHARD.exec(baseName(file.path)) ?? [];
+    return shard ? `${stem}/${rest}` : `/${file.path}`;
   });
-  return [...groups].map(([glob, members]) => {
-    const pattern = members.length > 1 ? [path, glob].filter(Boolean).join("/") : members[0].path;
+  const names = [...folders, ...files.map((file) => file.path)].map(baseName);
+  function globOf(members) {
+    const [, stem, index, rest] = SHARD.exec(baseName(members[0].path));
+    // `train-*` would take in `train-extra-00000-of-00004` too.
+    const alike = names.filter((name) => name.startsWith(`${stem}-`) && name.endsWith(rest));
+    const wildcard = complete && alike.length === members.length ? "*" : "?".repeat(index.length);
+    return [path, `${unglobbed(stem)}-${wildcard}${unglobbed(rest)}`].filter(Boolean).join("/");
+  }
+  return [...groups.values()].map((members) => {
+    const pattern = members.length > 1 ? globOf(members) : members[0].path;
     const bytes = members.reduce((sum, file) => sum + file.size, 0);
     return { pattern, note: [members.length > 1 && plural(members.length, "shard"), size(bytes)] };
   });
