@@ -23,6 +23,8 @@ from pipeline.wire.base import Piece
 
 WRITE = "recordfeed.write"
 _SECONDS_FOR_HEADERS = 30
+# A stream's tail may sit in the socket while its trainer pauses, and closing would then lose it.
+_SECONDS_BEFORE_CLOSING = 24 * 3600
 _MOST_VECTORS = os.sysconf("SC_IOV_MAX")
 _FINAL_TEXT, _FINAL_BINARY = b"\x81", b"\x82"
 
@@ -54,6 +56,7 @@ async def _write_chunk(cycle: RequestResponseCycle, pieces: list[Piece]) -> None
 class WebSocketProtocol(WebSocketsSansIOProtocol):
     def handle_connect(self, event: Request) -> None:
         self.app_state = self.app_state | {WRITE: self._write_messages}
+        self.close_timeout = _SECONDS_BEFORE_CLOSING
         super().handle_connect(event)
 
     async def _write_messages(self, messages: list[list[Piece]], is_text: bool) -> None:
@@ -82,6 +85,7 @@ def bounded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
 
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
+            self.timeout_keep_alive = _SECONDS_BEFORE_CLOSING
             self._await_headers()
 
         def connection_lost(self, exc: Exception | None) -> None:

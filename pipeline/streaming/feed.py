@@ -52,7 +52,7 @@ class Feed:
         self._steps: dict[tuple[int, int], tuple[_Kept, int]] = {}
         self._produced = 0
         self._wanted, self._changed = asyncio.Event(), asyncio.Event()
-        self._failure: Error | None = None
+        self.failure: Error | None = None
         self.head = start[:2]  # where the next block will begin
         self.followers: set[Follower] = set()
         with ExitStack() as cleanup:
@@ -83,8 +83,8 @@ class Feed:
     async def take(self, follower: "Follower") -> tuple[Block, int] | None:
         """The block with the follower's next step and that step's index; None if it is gone."""
         while (found := self._steps.get(follower.position[:2])) is None:
-            if self._failure:
-                raise self._failure
+            if self.failure:
+                raise self.failure
             if follower.position[:2] != self.head:
                 return None
             self._wanted.set()
@@ -111,7 +111,7 @@ class Feed:
                 else:
                     await self.pool.wait_for(item)
         except Exception as failure:
-            self._failure = reportable(failure)
+            self.failure = reportable(failure)
             self._changed.set()
 
     def _publish(self, block: Block) -> None:
@@ -120,7 +120,7 @@ class Feed:
         self._steps |= {step.before[:2]: (kept, index) for index, step in enumerate(block.steps)}
         self._produced += block.nbytes
         self.head = block.steps[-1].after[:2]
-        self._failure = block.steps[-1].failure
+        self.failure = block.steps[-1].failure
         self._forget_old_blocks()
         self._wanted.clear()
         self._changed.set()
@@ -198,7 +198,8 @@ class Follower:
         candidates = [
             feed
             for feed in self._feeds.get(self._group, [])
-            if (feed.has_recently_passed(self.position) if own else feed.can_serve(self.position))
+            if not feed.failure  # whoever comes after an outage deserves a fresh try
+            and (feed.has_recently_passed if own else feed.can_serve)(self.position)
         ]
         best = max([own, *candidates] if own else candidates, key=lambda f: f.head, default=None)
         if best is None or best is not self._feed:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from pipeline.errors import NotFound
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering import steps
 from pipeline.streaming import feed
@@ -73,6 +74,22 @@ def test_a_stalled_and_a_late_rank_block_nobody_and_later_rejoin(tmp_path, size)
         for number, rank in enumerate(ranks):
             rank.stream.close()
             assert rank.ids == ids_of((await drain(engine, rank=number, **OPTIONS))[0])
+
+    with_engine(tmp_path, run)
+
+
+def test_a_rank_that_resumes_after_an_outage_does_not_inherit_it(tmp_path, size):
+    async def run(engine):
+        ranks = [await Rank.open(engine, rank) for rank in range(2)]
+        await in_lockstep(ranks, range(100))
+        (tmp_path / "part-00000").rename(tmp_path / "_away")
+        with pytest.raises(NotFound):
+            await ranks[0].reach(452)
+        (tmp_path / "_away").rename(tmp_path / "part-00000")
+        _, end = await drain(engine, cursor=ranks[0].stream.cursor(), **OPTIONS)
+        assert end["records"] + len(ranks[0].ids) == 4500
+        for rank in ranks:
+            rank.stream.close()
 
     with_engine(tmp_path, run)
 
