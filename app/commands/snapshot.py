@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -10,7 +10,7 @@ from app.offline import Patterns, progress_bar, run_locally
 from app.requests import parse_json
 from pipeline.engine import Engine
 from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import MIB, Limits
+from pipeline.limits import MIB
 from pipeline.snapshots.messages import Summary
 from pipeline.snapshots.options import WriteOptions
 from pipeline.snapshots.writer import Writer
@@ -33,15 +33,15 @@ def snapshot(
         raise InvalidArgument(f"DEST must be a new local folder, not {quoted(destination)}")
 
     async def write(engine: Engine, pattern: str | list[str]) -> Summary:
-        stream = {"num_epochs": 1} | _object(options, "--options", engine.limits)
-        stream |= {"file_pattern": pattern} | (
-            {} if batch_size is None else {"batch_size": batch_size}
-        )
-        if features is not None:
-            is_map = features.lstrip().startswith(("{", "["))
-            stream["features"] = (
-                _json(features, "--features", engine.limits) if is_map else features
-            )
+        if not isinstance(others := parse_json(options, engine.limits, "--options"), dict):
+            raise InvalidArgument(f"--options takes a JSON object, not {quoted(others, 80)}")
+        stream = {"num_epochs": 1, **others, "file_pattern": pattern}
+        if batch_size is not None:
+            stream["batch_size"] = batch_size
+        if features is not None and features.lstrip().startswith(("{", "[")):
+            stream["features"] = parse_json(features, engine.limits, "--features")
+        elif features is not None:
+            stream["features"] = features
         elif not stream.keys() & {"features", "sequence_features", "parse"}:
             stream["features"] = "auto"
         given = {"options": stream, "compression": compression, "version": version}
@@ -53,19 +53,6 @@ def snapshot(
         f"{destination}: {summary.records:,} records in {summary.batches:,} batches, "
         f"{summary.stored_bytes / MIB:,.1f} MiB{skipped}"
     )
-
-
-def _json(text: str, flag: str, limits: Limits) -> Any:
-    try:
-        return parse_json(text, limits)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"{flag}: {error.message.removeprefix('the request is ')}") from None
-
-
-def _object(text: str, flag: str, limits: Limits) -> dict[str, Any]:
-    if not isinstance(value := _json(text, flag, limits), dict):
-        raise InvalidArgument(f"{flag} takes a JSON object, not {quoted(value, 80)}")
-    return value
 
 
 async def _write(engine: Engine, folder: Path, request: WriteOptions) -> Summary:

@@ -8,6 +8,7 @@ import pytest
 from pipeline.errors import DataLoss, Error, InvalidArgument, NotFound, PermissionDenied, TooLarge
 from pipeline.limits import Limits
 from pipeline.reading import pool
+from pipeline.snapshots import survey
 from pipeline.snapshots.messages import Metadata
 from tests.support.records import flip_bit
 from tests.support.snapshots import FIXTURES, copied, data_files, expected, features_of, read
@@ -76,6 +77,22 @@ def test_only_members_whose_shapes_vary_become_ragged():
     assert kinds("distributed_snappy") == {"id": 0, "name": 0, "vec": 1}
     assert kinds("legacy_none") == {"0": 0, "1": 0}
     assert kinds("legacy_gzip_batched") == {"0": 1, "1": 1}  # told by its short last element
+
+
+def test_an_element_unlike_the_sample_is_an_error_that_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(survey, "_SAMPLE_BYTES", 0)
+    with pytest.raises(InvalidArgument, match=r"record 2 .* member '0' is not dense.*`batched`"):
+        read(FIXTURES, snapshot_path="legacy_gzip_batched")
+
+
+def test_more_chunks_than_can_take_turns(tmp_path):
+    chunks = copied("distributed_snappy", tmp_path) / "chunks"
+    for index in range(2, 300):
+        shutil.copy(chunks / f"chunk_0_{index % 2}_3", chunks / f"chunk_0_{index}_3")
+    [batch] = features_of(read(tmp_path, snapshot_path="distributed_snappy", batch_size=900))
+    ids = [element["id"]["values"] for element in expected("distributed_snappy")]
+    turns = [ids[0:2], ids[2:4], ids[4:6]]
+    assert batch["id"]["values"] == [n for lanes in (128, 22) for two in turns for n in two * lanes]
 
 
 def test_size_is_the_common_first_dimension():
