@@ -4,9 +4,12 @@ import asyncio
 import gc
 import logging
 import resource
+import signal
 import socket
+import threading
 import time
 from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 
@@ -15,13 +18,14 @@ from app.application import Application
 from app.protocol import WebSocketProtocol, bounded_protocol
 from app.settings import Settings
 from pipeline.engine import Engine
+from pipeline.errors import Internal
 from pipeline.native.warmup import prepare_kernels
 
 log = logging.getLogger("recordfeed")
 
 # On shutdown: how long /readyz fails at least, how long streams get to send their last message,
 # and how long other requests get after that.
-_LAME_SECONDS, _LAST_MESSAGE_SECONDS, _GRACE_SECONDS = 0.5, 3, 3
+_LAME_SECONDS, _LAST_MESSAGE_SECONDS, _GRACE_SECONDS = 0.5, 3, 2
 # A peer that has vanished is noticed in about two minutes; one that only pauses is kept.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 
@@ -34,6 +38,8 @@ class Server(uvicorn.Server):
         self._listener = _listen(settings.host, settings.port)
         self._app = Application(settings)
         self.engine: Engine = self._app.state.engine
+        self.ready = threading.Event()
+        self._broken = False
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         scheme = "https" if settings.tls_cert else "http"
         self.url = f"{scheme}://{host}:{self._listener.getsockname()[1]}"
@@ -48,7 +54,7 @@ class Server(uvicorn.Server):
                 ws_ping_timeout=None,  # a trainer that pauses stops answering pings
                 ssl_certfile=settings.tls_cert,
                 ssl_keyfile=settings.tls_key,
-                timeout_graceful_shutdown=_GRACE_SECONDS,
+                timeout_graceful_shutdown=_GRACE_SECONDS + 1,
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -57,6 +63,16 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         super().run([self._listener])
+        if self._broken:
+            raise Internal("the kernels could not be compiled")
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn would end by raising SIGTERM again, which skips the removal of temporary files
+        and makes an orderly stop look like a failure."""
+        if sig == signal.SIGTERM:
+            self.should_exit = True
+        else:
+            super().handle_exit(sig, frame)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -64,6 +80,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn would wait for endless streams for ever, so they are ended first."""
+        log.info("shutting down with %d streams open", len(self.engine.streams))
         self._upkeep.cancel()
         self.engine.stop()
         self._app.state.ready.set()
@@ -71,17 +88,24 @@ class Server(uvicorn.Server):
         deadline = time.monotonic() + _LAST_MESSAGE_SECONDS
         while self.engine.streams and time.monotonic() < deadline and not self.force_exit:
             await asyncio.sleep(0.05)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        """A handler then ends as if its client had left; cancelled, it would log a traceback."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     async def _warm_up_and_tidy(self) -> None:
         try:
             await prepare_kernels()
         except Exception:
             log.exception("the kernels could not be compiled")
-            self.should_exit = True
+            self._broken = self.should_exit = True
             return
         gc.freeze()  # or every full collection would walk the compiler's objects
         self._app.state.ready.set()
+        self.ready.set()
         log.info("ready on %s with %d threads", self.url, self.engine.resources.compute.size)
         await return_freed_memory(self.engine)
 

@@ -36,9 +36,9 @@ class Servers:
         timeout: float,
         ca_file: str | None,
     ) -> None:
-        self.urls = [
-            url.rstrip("/") if "://" in url else f"http://{url.rstrip('/')}" for url in urls
-        ]
+        # As a variable or a command's output has them, several may share one string.
+        parts = [part.rstrip("/") for url in urls for part in url.replace(",", " ").split()]
+        self.urls = [url if "://" in url else f"http://{url}" for url in parts]
         try:
             usable = [
                 urlsplit(url).scheme in ("http", "https")

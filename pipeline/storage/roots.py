@@ -1,14 +1,38 @@
 """Chooses the storage for a ROOT."""
 
 import os
+from importlib.util import find_spec
 
 from pipeline.errors import InvalidArgument, quoted
 from pipeline.storage.base import Storage
 from pipeline.storage.local import LocalStorage
 from pipeline.workers import Pool
 
+_SCHEMES = ("s3", "gs", "az")
+
+
+def is_url(root: str) -> bool:
+    return "://" in root
+
 
 def open_storage(root: str, disk: Pool, follow_symlinks: bool) -> Storage:
+    if is_url(root):
+        return _open_objects(root.strip())
     if not os.path.isdir(root):
         raise InvalidArgument(f"ROOT is not a folder: {quoted(root)}")
     return LocalStorage(root, disk, follow_symlinks)
+
+
+def _open_objects(url: str) -> Storage:
+    scheme, _, place = url.partition("://")
+    if scheme.lower() not in _SCHEMES:
+        raise InvalidArgument(
+            f"ROOT is a folder or an s3://, gs:// or az:// URL, not {quoted(scheme + '://')}"
+        )
+    if not find_spec("obstore"):
+        raise InvalidArgument("an object store needs the `objects` extra: pip install '.[objects]'")
+    from pipeline.storage.objects import ObjectStorage
+
+    storage = ObjectStorage(f"{scheme.lower()}://{place}")
+    storage.check()
+    return storage

@@ -1,0 +1,87 @@
+# Set `image` and RECORDFEED_ROOT, and make the secret first:
+#   kubectl create secret generic recordfeed --from-literal=token="$(openssl rand -hex 24)"
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: recordfeed
+spec:
+  replicas: 3
+  selector:
+    matchLabels: {app: recordfeed}
+  template:
+    metadata:
+      labels: {app: recordfeed}
+    spec:
+      # Otherwise the Service below would set RECORDFEED_PORT to a tcp:// URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 15
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        runAsGroup: 10001
+        fsGroup: 10001
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: recordfeed}
+      containers:
+        - name: recordfeed
+          image: recordfeed:0.1.0
+          ports:
+            - {name: http, containerPort: 8000}
+          env:
+            - {name: RECORDFEED_ROOT, value: "s3://my-bucket/records"}
+            - {name: RECORDFEED_MEMORY_LIMIT, value: 4GiB}
+            - {name: RECORDFEED_LOG_FORMAT, value: json}
+            - name: RECORDFEED_TOKEN
+              valueFrom:
+                secretKeyRef: {name: recordfeed, key: token}
+          envFrom:
+            # The store's variables, such as AWS_REGION and AWS_ACCESS_KEY_ID.
+            - secretRef: {name: recordfeed-storage, optional: true}
+          resources:
+            requests: {cpu: "4", memory: 6Gi}
+            limits: {cpu: "4", memory: 6Gi}
+          startupProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+            failureThreshold: 90
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+      volumes:
+        - name: state
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: recordfeed
+spec:
+  selector: {app: recordfeed}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: recordfeed
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: recordfeed}

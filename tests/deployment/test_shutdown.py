@@ -1,0 +1,70 @@
+import json
+import subprocess
+import time
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from tests.support.http import Server, error_of, eventually
+from tests.support.network import require
+from tests.support.records import write_ids
+
+ENDLESS = {"file_pattern": ".", "file_buffer_size": 10}
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_ids(tmp_path, [200], padding=1000)
+    return tmp_path
+
+
+def http_messages(server, stack):
+    response = stack.enter_context(server.http.stream("POST", "/v1/batches", json=ENDLESS))
+    return map(json.loads, response.iter_lines())
+
+
+def socket_messages(server, stack, **options):
+    socket = stack.enter_context(server.socket(close_timeout=0))
+    socket.send(json.dumps(ENDLESS | options))
+    return map(json.loads, socket)
+
+
+def last_of(messages):
+    return next(message for message in messages if message["type"] != "batch")
+
+
+def test_readiness_fails_and_open_streams_are_told_to_resume(root):
+    with Server(root) as server, ExitStack() as stack:
+        streams = [http_messages(server, stack), socket_messages(server, stack)]
+        streams.append(socket_messages(server, stack, window=1))
+        for messages in streams:
+            assert next(messages)["type"] == "batch"
+        server.process.terminate()
+        eventually(lambda: server.http.get("/readyz").status_code == 503)
+        assert server.http.get("/healthz").status_code == 200
+        assert error_of(server.http.post("/v1/batches", json=ENDLESS), 503)["code"] == "unavailable"
+        for messages in streams[:2]:
+            assert last_of(messages)["error"]["code"] == "unavailable"
+        assert server.process.wait(10) == 0
+        assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("as_process_one", [False, True])
+def test_stalled_readers_do_not_keep_it_from_exiting(root, as_process_one):
+    prefix = ["unshare", "--pid", "--fork", "--kill-child"] if as_process_one else []
+    if as_process_one:
+        require("unshare")
+        if subprocess.run([*prefix, "true"]).returncode:
+            pytest.skip("a PID namespace needs root")
+    with Server(root, "--log-format", "json", prefix=prefix) as server, ExitStack() as stack:
+        stalled = [http_messages(server, stack), socket_messages(server, stack)]
+        for messages in stalled:
+            next(messages)
+        time.sleep(1)  # for the sockets to fill
+        process = psutil.Process(server.process.pid)
+        (process.children()[0] if as_process_one else process).terminate()
+        assert server.process.wait(10) == 0
+        lines = [json.loads(line) for line in server.log().splitlines()]
+    assert {line["level"] for line in lines} == {"info"}
+    assert [line["reason"] for line in lines if line.get("event") == "ended"] == ["unavailable"] * 2
