@@ -90,9 +90,10 @@ class Framer:
             reason = f"the file is truncated: it cannot hold this record's {length:,} bytes"
             items.append(self.lose_rest(reason))
             return
-        what = f"bytes in the record at offset {self.place.offset} of {quoted(self._path)}"
         try:
-            self._limits.check("max_record_bytes", length, what, file=self._path)
+            if length > self._limits.max_record_bytes:
+                what = f"bytes in the record at offset {self.place.offset} of {quoted(self._path)}"
+                self._limits.check("max_record_bytes", length, what, file=self._path)
         except TooLarge as error:
             self.broken = True
             items.append(Damage(error))

@@ -35,7 +35,7 @@ class Chunk:
 
     @property
     def nbytes(self) -> int:
-        return int(self.bounds[-1] - self.bounds[0])
+        return self.bounds.item(-1) - self.bounds.item(0)
 
     def record(self, index: int) -> Bytes:
         return self.data[self.bounds[index] + self.head : self.bounds[index + 1] - self.tail]

@@ -14,9 +14,10 @@ from pipeline.errors import Error, reportable
 from pipeline.limits import KIB, MIB
 from pipeline.memory import Allowance, Budget
 from pipeline.native.jit import Bytes
-from pipeline.reading.items import Chunk, Decoder, Item, Place
-from pipeline.reading.source import HEAD_BYTES, Source
-from pipeline.tensors.types import NO_BYTES
+from pipeline.reading.items import Chunk, Item, Place
+from pipeline.reading.progress import FileProgress
+from pipeline.reading.source import Source
+from pipeline.storage.base import File
 from pipeline.workers import Pool
 
 SMALLEST_CHUNK, LARGEST_CHUNK = 64 * KIB, 2 * MIB
@@ -154,44 +155,42 @@ class ReaderPool:
             self._announce(queue)
 
     async def _read_file(self, queue: FileQueue) -> None:
-        file, storage = self._source.files[queue.index], self._source.storage
-        reads: deque[asyncio.Task[Bytes]] = deque()
-        with queue.waiting_on_storage:
-            size = min(HEAD_BYTES if queue.place.offset else self._chunk_size, file.size)
-            data = await storage.read(file, 0, size) if size else NO_BYTES
-        self._resources.totals.bytes_read += size
-        decoder = self._source.decoder(file, data[:HEAD_BYTES], queue.place)
-        data = data[decoder.start :]
-        requested = received = decoder.start + len(data)
+        file = self._source.files[queue.index]
+        progress = FileProgress(self._source, file, queue.place, self._chunk_size)
+        reads: deque[asyncio.Task[Bytes]] = deque()  # stays empty while the file is in a cache
         try:
-            while True:
-                depth = self._reads_a_lane if queue.taken else 1
-                while requested < file.size and len(reads) < depth:
-                    size = min(self._chunk_size, file.size - requested)
-                    reads.append(asyncio.create_task(storage.read(file, requested, size)))
-                    requested += size
-                await self._decode(decoder, data, received >= file.size, queue)
-                if decoder.done or queue.abandoned:
-                    return
+            while not queue.abandoned:
+                data, counted = None, progress.bytes_read
+                if reads and progress.needs_data:
+                    with queue.waiting_on_storage:
+                        data = await reads.popleft()
+                items = await self._resources.compute.run(progress.advance, data)
+                self._resources.totals.bytes_read += progress.bytes_read - counted
+                if decoder := progress.decoder:
+                    queue.items.extend(items or ())
+                    if decoder.done:
+                        return
+                    self._announce(queue)
+                    self._claim_large_record(decoder.pending_bytes)
+                if items is None or data is not None:
+                    depth = self._reads_a_lane if queue.taken and decoder else 1
+                    self._request(file, progress, reads, depth)
                 await self._room_in(queue)
-                with queue.waiting_on_storage:
-                    data = await reads.popleft()
-                received += len(data)
-                self._resources.totals.bytes_read += len(data)
         finally:
             for read in reads:
                 if not read.cancel() and not read.cancelled():
                     read.exception()  # nobody needs these bytes any more
 
-    async def _decode(self, decoder: Decoder, data: Bytes, last: bool, queue: FileQueue) -> None:
-        pieces, more = decoder.decode(data, last), True
-        while more and not queue.abandoned:
-            items, more = await self._resources.compute.run(next, pieces)
-            queue.items.extend(items)
-            self._announce(queue)
-            if decoder.pending_bytes > self._chunk_size:
-                # Its pieces, their joined copy and its predecessor. The reader keeps the claim
-                # for its next file, since the record outlives the reading of this one.
-                self._large_records.claim(asyncio.current_task(), 3 * decoder.pending_bytes)
-            if more:
-                await self._room_in(queue)
+    def _request(
+        self, file: File, progress: FileProgress, reads: deque[asyncio.Task[Bytes]], depth: int
+    ) -> None:
+        offsets = range(progress.offset, file.size, self._chunk_size)
+        for offset in offsets[len(reads) : depth]:
+            read = self._source.storage.read(file, offset, progress.size_at(offset))
+            reads.append(asyncio.create_task(read))
+
+    def _claim_large_record(self, size: int) -> None:
+        """For its pieces, their joined copy and its predecessor. The reader keeps the claim for
+        its next file, since the record outlives the reading of this one."""
+        if size > self._chunk_size:
+            self._large_records.claim(asyncio.current_task(), 3 * size)

@@ -36,6 +36,10 @@ class Storage(Protocol):
     async def read(self, file: File, offset: int, size: int) -> Bytes:
         """Exactly `size` bytes of this version of the file, or an error that names it."""
 
+    def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
+        """The same, on any thread, but only if that takes no waiting."""
+        return None
+
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name

@@ -14,6 +14,7 @@ from pipeline.native.jit import Bytes
 from pipeline.storage.base import File, Folder, join
 from pipeline.workers import Pool
 
+_NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
@@ -26,6 +27,7 @@ class LocalStorage:
         self.root = os.path.abspath(root)
         self._real_root = os.path.realpath(root)
         self._disk = disk
+        self._tells_if_cached = bool(_NO_WAIT)
         self._follow_symlinks = follow_symlinks
 
     def find(self, path: str) -> File | Folder | None:
@@ -61,19 +63,29 @@ class LocalStorage:
     async def read(self, file: File, offset: int, size: int) -> Bytes:
         return await self._disk.run(self._read, file, offset, size)
 
-    def _read(self, file: File, offset: int, size: int) -> Bytes:
+    def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
+        try:
+            return self._read(file, offset, size, _NO_WAIT) if self._tells_if_cached else None
+        except Unavailable as failure:
+            # Network filesystems cannot tell, and even opening a file there may wait.
+            self._tells_if_cached = isinstance(failure.__context__, BlockingIOError)
+            return None
+
+    def _read(self, file: File, offset: int, size: int, flags: int = 0) -> Bytes:
         data, filled = np.empty(size, np.uint8), 0
         with _explained(file.path):
             # O_NONBLOCK: a FIFO swapped in for the file must not hang the thread.
             descriptor = self._open(file.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 while filled < size and (
-                    count := os.preadv(descriptor, [data[filled:].data], offset + filled)
+                    count := os.preadv(descriptor, [data[filled:].data], offset + filled, flags)
                 ):
                     filled += count
                 now = _entry(file.path, os.fstat(descriptor))
             finally:
                 os.close(descriptor)
+        if filled < size and now == file and flags:  # some kernels say "the end" for "not cached"
+            return self._read(file, offset, size)
         if filled < size or now != file:
             how = "shortened" if isinstance(now, File) and now.size < file.size else "replaced"
             raise DataLoss(

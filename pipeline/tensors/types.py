@@ -15,6 +15,7 @@ from pipeline.tensors.dtypes import BY_NUMPY, STRING, DType
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+_LARGE_STRING = 1 << 14
 NO_BYTES = np.empty(0, np.uint8)
 
 
@@ -29,12 +30,12 @@ def raw_bytes(array: Array) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-@dataclass(frozen=True)
 class Strings:
     """A string tensor: each string's size, in the tensor's shape, and all their bytes."""
 
-    sizes: Ints
-    data: Bytes
+    def __init__(self, sizes: Ints, data: Bytes | list[memoryview]) -> None:
+        self.sizes = sizes
+        self._data = data
 
     @classmethod
     def of(cls, values: Sequence[bytes], shape: Shape | None = None) -> Self:
@@ -44,9 +45,25 @@ class Strings:
 
     @classmethod
     def gathered(cls, data: Bytes, starts: Ints, sizes: Ints, spare: Bytes = NO_BYTES) -> Self:
-        out = np.empty(int(sizes.sum()), np.uint8)
+        """Large strings, such as images, stay where they are: a socket can gather them itself."""
+        total = int(sizes.sum())
+        if total > _LARGE_STRING * sizes.size and 2 * total > len(data) and starts.min() >= 0:
+            spans = map(slice, starts.ravel().tolist(), (starts + sizes).ravel().tolist())
+            return cls(sizes, list(map(data.data.__getitem__, spans)))
+        out = np.empty(total, np.uint8)
         kernels.gather(data, spare, starts.ravel(), sizes.ravel(), out)
         return cls(sizes, out)
+
+    @property
+    def data(self) -> Bytes:
+        if isinstance(self._data, list):
+            self._data = np.concatenate(self._data)
+        return self._data
+
+    @property
+    def pieces(self) -> list[memoryview]:
+        """The same bytes as `data`, without joining them."""
+        return self._data if isinstance(self._data, list) else [self._data.data]
 
     @property
     def shape(self) -> Shape:
@@ -58,14 +75,14 @@ class Strings:
 
     @property
     def nbytes(self) -> int:
-        return self.data.size
+        return sum(map(len, self.pieces))
 
     @property
     def starts(self) -> Ints:
         return splits_of(self.sizes)[:-1].reshape(self.shape)
 
     def reshape(self, shape: Shape) -> "Strings":
-        return Strings(self.sizes.reshape(shape), self.data)
+        return Strings(self.sizes.reshape(shape), self._data)
 
     def __getitem__(self, rows: Any) -> "Strings":
         return Strings.gathered(self.data, np.array(self.starts[rows]), np.array(self.sizes[rows]))

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import orjson
 
 from pipeline.tensors.types import (
-    Array,
     Features,
     Slab,
     Strings,
+    Tensor,
     dtype_of,
     kind_of,
     parts_of,
@@ -26,9 +26,15 @@ class Body(NamedTuple):
     pieces: list[Piece]
 
 
-def _entry(name: str, array: Array, start: int) -> bytes:
-    offsets = start, start + array.nbytes
-    entry = {"dtype": dtype_of(array).safetensors, "shape": array.shape, "data_offsets": offsets}
+def _entry(name: str, tensor: Tensor, start: int) -> bytes:
+    """A string tensor stands for its bytes."""
+    size = tensor.nbytes
+    dtype, shape = (
+        ("U8", (size,))
+        if isinstance(tensor, Strings)
+        else (dtype_of(tensor).safetensors, tensor.shape)
+    )
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": (start, start + size)}
     return b",%b:%b" % (orjson.dumps(name), orjson.dumps(entry))
 
 
@@ -46,13 +52,13 @@ def _slab_entries(slab: Slab, start: int) -> bytes:
     return entries
 
 
-def _arrays(features: Features) -> Iterator[tuple[Slab | str, Array]]:
+def _arrays(features: Features) -> Iterator[tuple[Slab | str, Tensor]]:
     yield from ((slab, slab.values) for slab in features.slabs)
     for name, feature in features.loose.items():
         for part, tensor in parts_of(name, feature).items():
             if isinstance(tensor, Strings):
                 yield f"{part}:sizes", tensor.sizes
-                yield f"{part}:bytes", tensor.data
+                yield f"{part}:bytes", tensor
             else:
                 yield part, tensor
 
@@ -67,13 +73,15 @@ class SafetensorsFormat:
     def render(self, features: Features) -> Body:
         entries, pieces, start = [self._layout_field(features)], [], 0
         # Widest first: the format allows no gaps, and this keeps every tensor aligned.
-        for owner, array in sorted(_arrays(features), key=lambda item: -item[1].itemsize):
+        for owner, array in sorted(
+            _arrays(features), key=lambda item: -getattr(item[1], "itemsize", 1)
+        ):
             entries.append(
                 _slab_entries(owner, start)
                 if isinstance(owner, Slab)
                 else _entry(owner, array, start)
             )
-            pieces.append(raw_bytes(array).data)
+            pieces += array.pieces if isinstance(array, Strings) else [raw_bytes(array).data]
             start += array.nbytes
         return Body(b"".join(entries), list(pieces))
 
