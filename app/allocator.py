@@ -29,5 +29,6 @@ async def return_freed_memory(engine: Engine) -> None:
         await asyncio.sleep(_TRIM_EVERY_SECONDS)
         if budget.reserved < budget.peak // 2:
             budget.peak = budget.reserved
+            await asyncio.sleep(_TRIM_EVERY_SECONDS)  # closed streams' sockets take a moment
             gc.collect()
             await engine.resources.compute.run(_libc.malloc_trim, 0)

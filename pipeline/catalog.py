@@ -51,7 +51,7 @@ class Catalog:
 
     async def count(self, source: Source) -> list[int]:
         """The records in each file. Damage is raised, never counted around."""
-        async with self._one_at_a_time("count", source):
+        async with await self._one_at_a_time("count", source):
             known = self.known_counts(source)
             counted: Counter[int] = Counter()
             wanted = [index for index, count in enumerate(known) if count is None]
@@ -68,12 +68,13 @@ class Catalog:
 
     async def survey(self, source: Source) -> Survey:
         """What a fixed sample of the records holds. Damage is left for a stream to report."""
-        async with self._one_at_a_time("survey", source):
+        async with await self._one_at_a_time("survey", source):
             if (survey := self._surveys.get(source.identity)) is None:
                 survey = await survey_of(source, self.resources)
             self._surveys.keep(source.identity, survey)
         return survey
 
-    def _one_at_a_time(self, work: str, source: Source) -> asyncio.Lock:
+    async def _one_at_a_time(self, work: str, source: Source) -> asyncio.Lock:
         """All ranks ask at once; the first does the reading and the others find it remembered."""
-        return self._locks.setdefault((work, source.identity), asyncio.Lock())
+        identity = await self.resources.compute.run(getattr, source, "identity")
+        return self._locks.setdefault((work, identity), asyncio.Lock())

@@ -34,7 +34,7 @@ Name = Annotated[
 class QueueOptions(StreamOptions):
     name: Name | None = Field(None, description="Made up if it is left out.")
     lease_seconds: Annotated[float, Field(gt=0, le=1e9), Attr("f", "i")] = Field(
-        300, description="How long a leased batch may stay unacknowledged."
+        300.0, description="How long a leased batch may stay unacknowledged."
     )
 
     @classmethod

@@ -101,7 +101,7 @@ class StreamOptions(FeatureOptions, SourceOptions):
     )
     file_random_seed: Seed = Field(301, description="Seeds the order. 0 is an ordinary seed.")
     file_shuffle_shift_ratio: Annotated[float, Field(ge=0, le=1), Attr("f", "i")] = Field(
-        0, description="Rotates each epoch's shuffled file list left by this share, 0 to 1."
+        0.0, description="Rotates each epoch's shuffled file list left by this share, 0 to 1."
     )
     shuffle: Flag = Field(True, description="If false: files sorted by path, records as written.")
     num_epochs: _Epochs = Field(0, description="Counted from `start_epoch`; 0 is endless.")

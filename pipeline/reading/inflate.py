@@ -6,14 +6,16 @@ from typing import Any, Protocol, cast
 import numpy as np
 from zlib_ng import zlib_ng
 
-from pipeline.limits import KIB, MIB
+from pipeline.limits import KIB
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import starts_with_frame
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
-_INPUT_PIECE = 256 * KIB
-_OUTPUT_PIECE = MIB
+# Reads are multiples of this and zlib is fed one at a time. It then sees the same calls however
+# a file is read, so the same records survive the same damage.
+READ_UNIT = 64 * KIB
+_OUTPUT_PIECE = 512 * KIB
 MOST_DEFLATE_RATIO = 1032
 
 
@@ -64,25 +66,26 @@ class _Deflate:
         self._member: Any = None
 
     def inflate(self, data: Bytes) -> Iterator[tuple[Bytes, bool]]:
-        at, more = 0, True
-        while more:
-            pieces: list[bytes] = []
-            room, failure = _OUTPUT_PIECE, None
-            while more and room > _OUTPUT_PIECE // 2 and not failure:
-                piece, used, failure = self._step(data[at : at + _INPUT_PIECE], room)
+        pieces: list[bytes] = []
+        for start in range(0, len(data), READ_UNIT):
+            rest, more = data[start : start + READ_UNIT], True
+            while more:
+                if sum(map(len, pieces)) >= max(len(data), READ_UNIT):
+                    yield _joined(pieces), True
+                piece, used, failure = self._step(rest)
                 pieces.append(piece)
-                at += used
-                room -= len(piece)
-                more = at < len(data) or room <= 0
-            yield np.frombuffer(b"".join(pieces), np.uint8), more or bool(failure)
-            if failure:
-                raise BrokenCompression(f"the {self._name} stream is damaged ({failure})")
+                if failure:
+                    yield _joined(pieces), True
+                    raise BrokenCompression(f"the {self._name} stream is damaged ({failure})")
+                rest = rest[used:]
+                more = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
+        yield _joined(pieces), False
 
     def finish(self) -> None:
         if self._member:
             raise BrokenCompression(f"the file is truncated inside its {self._name} stream")
 
-    def _step(self, data: Bytes, room: int) -> tuple[bytes, int, str | None]:
+    def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
         """Returns the output, the input used, and what is wrong, if anything is."""
         if not self._member:
             if not len(data) or not data[0]:
@@ -90,7 +93,7 @@ class _Deflate:
             self._member = zlib_ng.decompressobj(_WINDOW_BITS[self._name])
         member, before = self._member, self._member.copy()
         try:
-            output = member.decompress(data, room)
+            output = member.decompress(data, _OUTPUT_PIECE)
         except _DeflateError as error:
             return _salvage(before, data), len(data), str(error).rpartition(": ")[2]
         if member.eof:
@@ -98,9 +101,15 @@ class _Deflate:
         return output, len(data) - len(member.unused_data or member.unconsumed_tail), None
 
 
+def _joined(pieces: list[bytes]) -> Bytes:
+    """Empties the list."""
+    joined = b"".join(pieces)
+    pieces.clear()
+    return np.frombuffer(joined, np.uint8)
+
+
 def _salvage(member: Any, data: Bytes) -> bytes:
-    """A failing call drops its output. Go again byte by byte, so that what survives damage
-    depends on the file and not on where a chunk happened to end."""
+    """A failing call drops its output. Go again byte by byte, to keep the records in it."""
     pieces = []
     try:
         for at in range(len(data)):

@@ -14,14 +14,15 @@ from pipeline.errors import Error, reportable
 from pipeline.limits import KIB, MIB
 from pipeline.memory import Allowance, Budget
 from pipeline.native.jit import Bytes
+from pipeline.reading.inflate import READ_UNIT
 from pipeline.reading.items import Chunk, Item, Place
 from pipeline.reading.progress import FileProgress
 from pipeline.reading.source import Source
 from pipeline.storage.base import File
 from pipeline.workers import Pool
 
-SMALLEST_CHUNK, LARGEST_CHUNK = 64 * KIB, 2 * MIB
-# For each file: a read in flight, up to three chunks in its queue, and the one being consumed.
+SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
+# For each lane: the chunk being consumed, two queued, and two for the file that comes next.
 _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
 _DAMAGE_BYTES = KIB
@@ -76,10 +77,12 @@ class ReaderPool:
         # The order does not depend on the read-ahead, so it gives way as memory fills up.
         free = resources.budget.limit - resources.budget.reserved
         window = min(source.storage.window, free // _WINDOWS_IN_FREE_MEMORY)
-        self._chunk_size = max(min(window // max(self._size, 1), LARGEST_CHUNK), SMALLEST_CHUNK)
+        chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
+        self._chunk_size = max(chunk_size, SMALLEST_CHUNK)
         self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
-        self._queue_bytes = 3 * self._chunk_size // 2
-        ordinary = _WINDOWS_HELD * min(self._size * self._chunk_size, source.total_bytes)
+        self._queue_bytes = self._chunk_size * (2 * self._reads_a_lane + 1) // 2
+        chunks = max(self._size, lanes * self._reads_a_lane)
+        ordinary = _WINDOWS_HELD * min(chunks * self._chunk_size, source.total_bytes)
         self._floor = Allowance(resources.budget, "reading ahead", ordinary)
         self._large_records = Allowance(resources.budget, "this stream's large records")
         self._untaken: deque[FileQueue] = deque()
@@ -125,9 +128,9 @@ class ReaderPool:
         self._large_records.close()
 
     def _has_room(self, queue: FileQueue | None) -> bool:
-        return (
-            queue.queued_bytes() < self._queue_bytes if queue else len(self._untaken) < self._size
-        )
+        if queue is None:
+            return len(self._untaken) < self._size
+        return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.items
 
     async def _room_in(self, queue: FileQueue | None) -> None:
         while not self._has_room(queue):

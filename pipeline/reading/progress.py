@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pipeline.native.jit import Bytes
+from pipeline.reading.inflate import READ_UNIT
 from pipeline.reading.items import Decoder, Item, Place
 from pipeline.reading.source import HEAD_BYTES, Source
 from pipeline.storage.base import File
@@ -27,7 +28,7 @@ class FileProgress:
     def size_at(self, offset: int) -> int:
         """Of the read to make there. The file's head decides where a resumed one goes on."""
         only_head = self.decoder is None and self._place.offset
-        return min(HEAD_BYTES if only_head else self._chunk_size, self._file.size - offset)
+        return min(READ_UNIT if only_head else self._chunk_size, self._file.size - offset)
 
     def advance(self, data: Bytes | None) -> list[Item] | None:
         """Decode a little more, on a compute thread. None if it needs data that is not at hand.

@@ -34,13 +34,19 @@ class Shards:
         return self._storage.children(folder, wanted)
 
     async def read(self, file: File, offset: int, size: int) -> Bytes:
-        pieces = []
+        pieces = [await self._storage.read(*each) for each in self._ranges(file, offset, size)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+    def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
+        only, *others = self._ranges(file, offset, size)
+        return None if others else self._storage.read_if_cached(*only)
+
+    def _ranges(self, file: File, offset: int, size: int) -> Iterator[tuple[File, int, int]]:
         for part in self.parts[file]:
             start, stop = max(offset, 0), min(offset + size, part.size)
             if start < stop:
-                pieces.append(await self._storage.read(part, start, stop - start))
+                yield part, start, stop - start
             offset -= part.size
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 def _joined(parts: Sequence[File]) -> File:

@@ -38,7 +38,6 @@ class Storage(Protocol):
 
     def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
         """The same, on any thread, but only if that takes no waiting."""
-        return None
 
 
 def join(folder: str, name: str) -> str:

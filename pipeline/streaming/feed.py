@@ -32,6 +32,7 @@ class FeedPlan:
     schedule: Schedule
     parallelism: int
     members: int  # ranks times loader workers
+    sharing_key: Hashable | None  # None for a lone trainer, who has nobody to share with
 
 
 @dataclass
@@ -166,10 +167,7 @@ class Follower:
         self._plan = plan
         self._feeds = feeds
         self._resources = resources
-        # A lone trainer has nobody to wait for, so its feed keeps nothing and is not shared.
-        self._group = (
-            (plan.source.identity, plan.schedule, plan.members) if plan.members > 1 else self
-        )
+        self._group = plan.sharing_key or self
         self._feed: Feed | None = None
         self._waited_before = 0.0
 

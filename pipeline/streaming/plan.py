@@ -91,5 +91,6 @@ def plan_for(
         message = f"the cursor is in epoch {start.epoch}, before start_epoch {options.start_epoch}"
         raise Conflict(message, option="cursor")
     members = options.world_size * options.step_stride
-    feed = FeedPlan(source, schedule, options.file_parallelism, members)
+    sharing_key = (source.identity, schedule, members) if members > 1 else None
+    feed = FeedPlan(source, schedule, options.file_parallelism, members, sharing_key)
     return StreamPlan(options, feed, assembler, cursors, start, index)

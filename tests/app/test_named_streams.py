@@ -32,6 +32,7 @@ def make(server, folder):
 def test_making_one_again(server, make):
     path, options = make()
     respelled = options | {"batch_size": {"i": "2"}, "features": {"id": {"dtype": "DT_INT64"}}}
+    respelled |= {"lease_seconds": 300, "file_shuffle_shift_ratio": 0}
     assert server.http.post("/v1/streams", json=respelled).status_code == 200
     server.error(409, "/v1/streams", **options | {"batch_size": 3})
     assert "takes no rank" in server.error(400, "/v1/streams", **options | {"rank": 0})["message"]

@@ -136,7 +136,7 @@ def test_a_resume_reads_near_its_position_and_the_cursor_is_small(tmp_path, monk
         ({"file_random_seed": 5}, "file_random_seed was 301 and is 5"),
         ({"file_buffer_size": 9}, "file_buffer_size was 10000 and is 9"),
         ({"file_parallelism": 3}, "file_parallelism was 16 and is 3"),
-        ({"file_shuffle_shift_ratio": 0.5}, "file_shuffle_shift_ratio was 0 and is 0.5"),
+        ({"file_shuffle_shift_ratio": 0.5}, "file_shuffle_shift_ratio was 0.0 and is 0.5"),
         ({"shuffle": False}, "shuffle was true and is false"),
         ({"num_shards": 2}, "num_shards was 1 and is 2"),
         ({"file_pattern": "part-00000"}, "there were 2 files and are 1"),

@@ -41,10 +41,13 @@ def ids_of(batches):
 
 def add_jitter(engine, seed=0):
     storage, delays = engine.catalog.storage, random.Random(seed)
-    read = storage.read
+    read, read_if_cached = storage.read, storage.read_if_cached
 
     async def slow_read(*arguments):
         await asyncio.sleep(delays.choice([0, 0, 0.002]))
         return await read(*arguments)
 
-    storage.read = slow_read
+    def sometimes_cached(*arguments):
+        return read_if_cached(*arguments) if delays.random() < 0.7 else None
+
+    storage.read, storage.read_if_cached = slow_read, sometimes_cached
