@@ -119,6 +119,9 @@ class ObjectStorage:
             raise Unavailable(f"the store sent only a part of {quoted(file.path)}", file=file.path)
         return np.frombuffer(memoryview(data), np.uint8)
 
+    def read_if_cached(self, file: File, offset: int, size: int) -> None:
+        return None
+
     async def _request(self, file: File, offset: int, size: int) -> "GetResult":
         response = await self._store.get_async(
             self._key(file.path),
