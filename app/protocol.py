@@ -32,16 +32,20 @@ _FINAL_TEXT, _FINAL_BINARY = b"\x81", b"\x82"
 def _write(transport: asyncio.Transport, pieces: list[Piece]) -> None:
     """uvloop would hold the GIL while the kernel copies, so it gets only what does not fit now."""
     if not transport.get_write_buffer_size() and not transport.get_extra_info("ssl_object"):
-        with suppress(OSError):  # the transport will meet the same error, and handle it
-            written = os.writev(transport.get_extra_info("socket").fileno(), pieces[:_MOST_VECTORS])
-            for index, piece in enumerate(pieces):
-                if written < len(piece):
-                    pieces = [memoryview(piece)[written:], *pieces[index + 1 :]]
-                    break
-                written -= len(piece)
-            else:
-                return
-    transport.writelines(pieces)
+        descriptor = transport.get_extra_info("socket").fileno()
+        with suppress(OSError):  # full, or an error that the transport will meet and handle
+            while pieces:
+                pieces = _after(pieces, os.writev(descriptor, pieces[:_MOST_VECTORS]))
+    if pieces:
+        transport.writelines(pieces)
+
+
+def _after(pieces: list[Piece], written: int) -> list[Piece]:
+    for index, piece in enumerate(pieces):
+        if written < len(piece):
+            return [memoryview(piece)[written:], *pieces[index + 1 :]]
+        written -= len(piece)
+    return []
 
 
 async def _write_chunk(cycle: RequestResponseCycle, pieces: list[Piece]) -> None:

@@ -6,7 +6,7 @@ so timing cannot change the order.
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pipeline.activity import Stopwatch, Totals
@@ -89,8 +89,13 @@ class ReaderPool:
         self._paused: dict[asyncio.Future[None], FileQueue | None] = {}
         self._arrival = asyncio.Event()
         self._awaited: FileQueue | None = None
-        self.waiting_on_storage = 0.0
+        self._waited_on_storage: Callable[[], float] = lambda: 0.0
         self._tasks = [asyncio.create_task(self._work()) for _ in range(self._size)]
+
+    @property
+    def waiting_on_storage(self) -> float:
+        """The consumer's seconds, the current wait included."""
+        return self._waited_on_storage()
 
     def take(self) -> FileQueue | None:
         """The plan's next file, if a reader has begun it. Safe on the consumer's thread."""
@@ -111,12 +116,14 @@ class ReaderPool:
         """Until the queue has an item or, given None, until there is a file to take."""
         self.resume_readers()
         self._awaited = queue
-        before = queue.waiting_on_storage.seconds if queue else 0
+        if queue:
+            earlier = self.waiting_on_storage - queue.waiting_on_storage.seconds
+            self._waited_on_storage = lambda: earlier + queue.waiting_on_storage.seconds
         while not (queue.items if queue else self._untaken):
             self._arrival.clear()
             await self._arrival.wait()
-        if queue:
-            self.waiting_on_storage += queue.waiting_on_storage.seconds - before
+        total = self.waiting_on_storage
+        self._waited_on_storage = lambda: total
 
     def close(self) -> None:
         for task in self._tasks:

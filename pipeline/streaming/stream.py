@@ -64,6 +64,7 @@ class Stream:
         self.batches = self.records = self.skipped = self.dropped = 0
         self.started = time.monotonic()
         self._waiting, self._waited_on_storage = Stopwatch(), 0.0
+        self._wait_began: tuple[float, float] | None = None
         self._pump = asyncio.create_task(self._run_jobs())
         self._pump.add_done_callback(lambda _: self._ready.set())
 
@@ -95,7 +96,7 @@ class Stream:
         """The stream's life, in seconds, by what it was waiting for."""
         upstream = self._waiting.seconds
         client = max(time.monotonic() - self.started - upstream, 0)
-        storage = self._waited_on_storage
+        storage = self._storage_seconds()
         return {"storage": storage, "parsing": max(upstream - storage, 0), "client": client}
 
     def fail(self, error: Error) -> None:
@@ -113,8 +114,18 @@ class Stream:
         self._memory.close()
         self._on_close(self)
 
+    def _storage_seconds(self) -> float:
+        """With the current wait, or a store that hangs would look like slow parsing."""
+        if self._wait_began is None:
+            return self._waited_on_storage
+        storage, waited = self._wait_began
+        return self._waited_on_storage + min(
+            self._follower.waited_on_storage - storage, self._waiting.seconds - waited
+        )
+
     async def _next_job(self) -> _Job:
-        storage, waited = self._follower.waited_on_storage, self._waiting.seconds
+        self._waited_on_storage = self._storage_seconds()  # of a wait that was cancelled
+        self._wait_began = self._follower.waited_on_storage, self._waiting.seconds
         with self._waiting:
             while not self.failure and not (self._jobs and self._jobs[0].done.done()):
                 if not self._jobs and self._pump.done():
@@ -122,9 +133,7 @@ class Stream:
                     break
                 self._ready.clear()
                 await self._ready.wait()
-        self._waited_on_storage += min(
-            self._follower.waited_on_storage - storage, self._waiting.seconds - waited
-        )
+        self._waited_on_storage, self._wait_began = self._storage_seconds(), None
         if self.failure:
             raise self.failure
         self._room.set()

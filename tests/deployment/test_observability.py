@@ -106,3 +106,22 @@ def test_counts_gauges_and_json_log_lines(tmp_path):
         (2, "ended", "left"),
     ]
     assert (events[0]["files"], events[1]["records"], events[1]["skipped"]) == (2, 99, 1)
+
+
+def test_a_read_that_hangs_counts_as_storage_while_it_lasts(local, monkeypatch):
+    storage, released = local.engine.catalog.storage, threading.Event()
+
+    async def hanging_read(*arguments, read=storage.read):
+        await asyncio.to_thread(released.wait, 5)
+        return await read(*arguments)
+
+    monkeypatch.setattr(storage, "read", hanging_read)
+    monkeypatch.setattr(storage, "read_if_cached", lambda *_: None)
+    stream = recordfeed.Client(local.url).stream(".", num_epochs=1)
+    threading.Thread(target=lambda: [None for _ in stream]).start()
+    eventually(lambda: scrape(local.url)["open_streams"])
+    time.sleep(1)
+    during = scrape(local.url)
+    released.set()
+    eventually(lambda: not scrape(local.url)["open_streams"])
+    assert during["wait_seconds_total:storage"] > during["wait_seconds_total:parsing"]
