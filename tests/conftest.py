@@ -20,7 +20,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
+def pytest_sessionstart(session):
+    # No server that a test starts may write snapshots under the user's home.
+    state = tempfile.TemporaryDirectory()
+    session.config.add_cleanup(state.cleanup)
+    os.environ["XDG_STATE_HOME"] = state.name
     load_kernels()
 
 
