@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import measure
 from benchmarks.datasets import options_of, write_missing
-from benchmarks.isolation import rerun_with_only_loopback
+from benchmarks.network import private_network
 from benchmarks.server import ServerProcess
 
 # name: (workload, changes to its options, whether the tf.data service runs too)
@@ -77,7 +77,6 @@ def main():
     parser.add_argument("--chart", type=Path, help="write a chart to this file")
     parser.add_argument("--json", type=Path, help="write every run's figure to this file")
     arguments = parser.parse_args()
-    rerun_with_only_loopback()
     write_missing(arguments.data, [ROWS[row][0] for row in arguments.rows])
     print(
         "| Thousand records a second | HTTP | WebSocket | tf.data | RecordInput | tf.data service "
@@ -87,7 +86,7 @@ def main():
     )
     every_run, medians = {}, {}
     for row in arguments.rows:
-        with ServerProcess(arguments.data) as server:
+        with private_network(), ServerProcess(arguments.data) as server:
             every_run[row] = run_row(server, arguments.data, row, arguments.runs, arguments.seconds)
         medians[row] = {name: median(rates) for name, rates in every_run[row].items()}
         print(table_line(row, medians[row]), flush=True)

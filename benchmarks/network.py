@@ -21,7 +21,7 @@ def _checked(result):
 def private_network():
     """For this thread, and the threads and processes that it starts meanwhile.
 
-    Ray and the object stores' libraries reach for outside addresses by default.
+    Ray, TensorFlow and the object stores' libraries reach for outside addresses by default.
     """
     with open("/proc/thread-self/ns/net") as outside:
         _checked(_libc.unshare(_CLONE_NEWNET))

@@ -224,7 +224,7 @@ def test_a_stalled_client_stops_only_its_own_stream_and_leaving_frees_it(
     write_ids(folder, [2000], padding=300)
 
     def progress():
-        return [s["batches"] for s in server.open_streams() if s["source"] == folder.name]
+        return [s["batches"] for s in server.open_streams(folder.name)]
 
     def has_stopped():
         before = progress()
@@ -246,8 +246,8 @@ def test_a_client_that_leaves_before_the_first_batch_frees_its_stream(server, fo
     slow = f"file_pattern={folder.name}&batch_size=1000000"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"GET /v1/batches?{slow} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
-        eventually(lambda: any(s["source"] == folder.name for s in server.open_streams()))
-    eventually(lambda: all(s["source"] != folder.name for s in server.open_streams()))
+        eventually(lambda: server.open_streams(folder.name))
+    eventually(lambda: not server.open_streams(folder.name))
 
 
 @pytest.mark.parametrize(

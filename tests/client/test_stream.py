@@ -186,7 +186,7 @@ next(held)
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as trainer:
         assert trainer.stdout.readline() == b"left\n"
-        eventually(lambda: all(s["source"] != folder.name for s in server.open_streams()))
+        eventually(lambda: not server.open_streams(folder.name))
         trainer.stdin.close()
         assert trainer.wait(20) == 0
 

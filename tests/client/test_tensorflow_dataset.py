@@ -38,7 +38,7 @@ def test_a_look_at_the_first_batch_loses_none(dataset, server, client, options):
     batches, expected = dataset(client, **options), ids(client.stream(**options))
     assert ids(batches.take(1)) == expected[:1]
     assert ids(batches) == expected
-    eventually(lambda: not server.open_streams())
+    eventually(lambda: not server.open_streams(options["file_pattern"]))
 
 
 def test_a_loop_that_counts_steps_still_moves_on(dataset, client, options):

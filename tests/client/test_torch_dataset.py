@@ -92,7 +92,7 @@ def test_an_unfinished_pass_starts_again(client, server, options, how):
     batches = loader(Dataset(client, **options), how)
     assert seen(islice(batches, 2)) == epoch(client, options, 0)[:2]
     assert seen(batches) == epoch(client, options, 0)
-    eventually(lambda: not server.open_streams())
+    eventually(lambda: not server.open_streams(options["file_pattern"]))
 
 
 def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):

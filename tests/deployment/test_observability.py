@@ -52,6 +52,7 @@ def test_the_waits_name_slow_storage_then_slow_parsing_then_a_slow_client(local,
 
     with naming_the_bottleneck(local.url, "storage"), monkeypatch.context() as patch:
         patch.setattr(storage, "read", slow_read)
+        patch.setattr(storage, "read_if_cached", lambda *_: None)
         list(client.stream(num_epochs=2, **options))
 
     def slow_job(*arguments, run_job=stream_module.run_job):

@@ -33,8 +33,10 @@ class Server(ServerProcess):
         url = self.url.replace("http", "ws", 1) + "/v1/batches"
         return connect(url, max_size=None, ping_interval=None, proxy=None, **options)
 
-    def open_streams(self):
-        return self.http.get("/v1/streams").json()["open"]
+    def open_streams(self, source=None):
+        """On the shared server give a `source`, since other tests leave named streams there."""
+        streams = self.http.get("/v1/streams").json()["open"]
+        return [stream for stream in streams if source in (None, stream["source"])]
 
 
 def safetensors_messages(server, **options):
