@@ -25,6 +25,8 @@ ROWS = {
 def run_row(server, root, row, runs, seconds):
     workload, changes, with_service = ROWS[row]
     options, results = options_of(root, workload, **changes), defaultdict(list)
+    for file in Path(root).glob(options["file_pattern"]):
+        file.read_bytes()  # or whoever runs first would pay for filling the page cache
     for _ in range(runs):
         for transport in ("http", "ws"):
             results[transport].append(measure.ours(server.url, options, seconds, transport))
