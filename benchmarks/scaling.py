@@ -1,11 +1,10 @@
 """How the server behaves as things grow: `python -m benchmarks.scaling DATA [PART ...]`."""
 
 import http.client
-import multiprocessing
 import re
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -43,7 +42,7 @@ def keys(root):
         print(f"{name}: {median(runs) * bytes_a_record(root, name) / MB:.0f} MB/s of records")
 
 
-def _probe(port, seconds, results):
+def _probe(port, seconds):
     connection, delays = http.client.HTTPConnection("127.0.0.1", port), []
     end = time.monotonic() + seconds
     while (start := time.monotonic()) < end:
@@ -51,12 +50,20 @@ def _probe(port, seconds, results):
         connection.getresponse().read()
         delays.append(time.monotonic() - start)
         time.sleep(0.02)
-    results.put(sorted(delays))
+    return delays
+
+
+def _print_delays(when, seconds):
+    delays = sorted(1000 * delay for delay in seconds)
+    print(
+        f"/healthz {when}, of {len(delays)}: median {median(delays):.0f} ms, "
+        f"99% {delays[len(delays) * 99 // 100]:.0f} ms, longest {delays[-1]:.0f} ms"
+    )
 
 
 def many_streams(root):
-    options, spawn = options_of(root, "tabular"), multiprocessing.get_context("fork")
-    counts, one, many, delays = [0] * 32, [], [], []
+    options = options_of(root, "tabular")
+    counts, one, many, meanwhile, afterwards = [0] * 32, [], [], [], []
 
     def follow(url, index, until):
         for batch in recordfeed.Client(url).stream(file_random_seed=index, **options):
@@ -64,12 +71,11 @@ def many_streams(root):
             if time.monotonic() > until:
                 break
 
-    with ServerProcess(root) as server:
+    # The probe has a process of its own, or it would time the followers' hold on the GIL.
+    with ServerProcess(root) as server, ProcessPoolExecutor(1) as prober:
         for _ in range(3):
             one.append(measure.ours(server.url, options, 2))
-            results = spawn.SimpleQueue()
-            prober = spawn.Process(target=_probe, args=(server.port, 9, results))
-            prober.start()
+            probing = prober.submit(_probe, server.port, 9)
             with ThreadPoolExecutor(32) as pool:
                 until = time.monotonic() + 9
                 followers = [pool.submit(follow, server.url, index, until) for index in range(32)]
@@ -79,14 +85,11 @@ def many_streams(root):
                 many.append((sum(counts) - before) / (time.monotonic() - start))
                 for follower in followers:
                     follower.result()
-            delays += results.get()
-            prober.join()
-    delays = sorted(1000 * delay for delay in delays)
+            meanwhile += probing.result()
+            afterwards += _probe(server.port, 6)
     print(f"1 stream: {median(one):,.0f} records/s; 32 streams: {median(many):,.0f}")
-    print(
-        f"/healthz meanwhile, of {len(delays)}: median {median(delays):.0f} ms, "
-        f"99% {delays[len(delays) * 99 // 100]:.0f} ms, longest {delays[-1]:.0f} ms"
-    )
+    _print_delays("meanwhile", meanwhile)
+    _print_delays("while their memory is given back", afterwards)
 
 
 def memory(root):
