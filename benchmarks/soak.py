@@ -84,7 +84,7 @@ class Soak:
         while stream.end is None:
             for batch in stream:
                 received.append(batch["id"].copy())
-                if chance.random() < stall:
+                if chance.random() < stall and time.monotonic() < self.end:
                     time.sleep(chance.uniform(0, 60))
                 if chance.random() < reconnect:
                     break
