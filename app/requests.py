@@ -119,6 +119,7 @@ async def first_of(work: Awaitable[Result], watcher: Awaitable[object]) -> Resul
         working.cancel()
         watching.cancel()
         await asyncio.gather(working, watching, return_exceptions=True)
+        del work, watcher, working, watching  # their errors refer to this frame
 
 
 async def while_connected(request: Request, work: Awaitable[Result]) -> Result:

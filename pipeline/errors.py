@@ -1,7 +1,7 @@
 """Every failure that a user can be told about. Each subclass of Error is one code on the wire."""
 
 import logging
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 log = logging.getLogger("recordfeed")
 
@@ -13,6 +13,10 @@ class Error(Exception):
         super().__init__(message)
         self.message = message
         self.details = {name: value for name, value in details.items() if value is not None}
+
+    def copy(self) -> Self:
+        """To raise a kept error without tying it to each frame that it passes."""
+        return type(self)(self.message, **self.details)
 
     def as_json(self) -> dict[str, Any]:
         return {"code": self.code, "message": self.message, **self.details}
@@ -59,9 +63,13 @@ class Unavailable(Error):
 
 
 def reportable(failure: BaseException) -> Error:
-    """The failure itself if it is ours; otherwise log it and reveal nothing."""
+    """The failure itself if it is ours; otherwise log it and reveal nothing.
+
+    The result is kept until its turn comes, so it lets go of its frames and their buffers.
+    """
     if isinstance(failure, Error):
-        return failure
+        failure.__context__ = failure.__cause__ = None
+        return failure.with_traceback(None)
     if isinstance(failure, MemoryError):
         return ResourceExhausted("the machine is out of memory; lower file_buffer_size")
     log.error("unexpected failure", exc_info=failure)

@@ -78,6 +78,7 @@ class Pool:
             failure = RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
         with suppress(RuntimeError):  # the loop has closed
             future.get_loop().call_soon_threadsafe(self._finish, future, result, failure)
+        del call, future, failure  # a failure refers to this frame, which must not refer back
         return True
 
     def _finish(self, future: asyncio.Future[Any], result: Any, failure: Exception | None) -> None:

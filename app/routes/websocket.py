@@ -66,7 +66,7 @@ class _SocketSink:
             await write([message], wire.is_text)
 
     async def fail(self, wire: Format, error: Error) -> None:
-        self.error = error
+        self.error = error.copy()
         engine_of(self._socket).resources.totals.errors[error.code] += 1
         await self.send(wire, [(None, error_message(wire, error))])
 

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,9 +40,12 @@ class Prefetcher:
         """A batch, or at last the fields of the end message."""
         item = self._items.get()
         self._room.put(None)
-        if isinstance(item, BaseException):
+        if not isinstance(item, BaseException):
+            return item
+        try:
             raise item
-        return item
+        finally:
+            del item  # it refers to this frame, and the cycle would keep the caller's batch
 
     def close(self) -> None:
         self._link.stop()
@@ -51,7 +55,9 @@ class Prefetcher:
         try:
             self._items.put(self._receive_all())
         except BaseException as failure:
-            self._items.put(failure)
+            # Its frames refer to the queue, and the cycle would keep the unread batches.
+            traceback.clear_frames(failure.__traceback__)
+            self._items.put(_closed() if self._link.stopped.is_set() else failure)
         finally:
             self._link.close()
 
@@ -74,4 +80,8 @@ class Prefetcher:
                         return message
             except (*CUT, Error) as failure:
                 link.recover(failure)
-        raise Error("the stream was closed", "invalid_argument")
+        raise _closed()
+
+
+def _closed() -> Error:
+    return Error("the stream was closed", "invalid_argument")

@@ -68,6 +68,12 @@ class Sequencer:
 
     def blocks(self) -> Iterator[Block | FileQueue | None]:
         """Yields blocks, and between them whatever it must wait for."""
+        try:
+            yield from self._blocks()
+        finally:
+            self._epoch = None  # it refers back to us, which would keep the buffer alive
+
+    def _blocks(self) -> Iterator[Block | FileQueue | None]:
         size, rows, most_steps = _FIRST_BLOCK_BYTES, _FIRST_BLOCK_ROWS, 1
         ranks = self._schedule.world_size
         while True:

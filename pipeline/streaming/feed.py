@@ -111,6 +111,8 @@ class Feed:
                     await self._wanted.wait()
                 else:
                     await self.pool.wait_for(item)
+        except asyncio.CancelledError:
+            pass  # a cancelled task would keep this frame, and with it the shuffle buffer
         except Exception as failure:
             self.failure = reportable(failure)
             self._changed.set()
@@ -167,7 +169,7 @@ class Follower:
         self._plan = plan
         self._feeds = feeds
         self._resources = resources
-        self._group = plan.sharing_key or self
+        self._group = plan.sharing_key or object()
         self._feed: Feed | None = None
         self._waited_before = 0.0
 

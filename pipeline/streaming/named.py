@@ -8,7 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import Conflict, Error, NotFound, ResourceExhausted, Unavailable, quoted
+from pipeline.errors import (
+    Conflict,
+    Error,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+    quoted,
+    reportable,
+)
 from pipeline.limits import Limits
 from pipeline.memory import Allowance, Budget
 from pipeline.options.queue import QueueOptions
@@ -62,7 +70,7 @@ class NamedStream:
                         self.acknowledge(index)
                     return pending.batch
             if self._failure:
-                raise self._failure
+                raise self._failure.copy()
             if not self._exhausted:
                 self._fetching = self._fetching or asyncio.create_task(self._fetch())
             elif not self._pending:
@@ -134,7 +142,7 @@ class NamedStream:
             if not batches:
                 self._exhausted, self._cursor = True, self.stream.cursor()
         except Error as failure:
-            self._failure = failure
+            self._failure = reportable(failure)
         if self._exhausted or self._failure:
             self.stream.close()
         self._fetching = None

@@ -65,7 +65,7 @@ class Stream:
         self.started = time.monotonic()
         self._waiting, self._waited_on_storage = Stopwatch(), 0.0
         self._wait_began: tuple[float, float] | None = None
-        self._pump = asyncio.create_task(self._run_jobs())
+        self._pump = asyncio.create_task(self._run_until_closed())
         self._pump.add_done_callback(lambda _: self._ready.set())
 
     async def next(self) -> list[Batch]:
@@ -77,7 +77,7 @@ class Stream:
                 for outcome in job.outcomes:
                     batches += self._account(outcome)
             except Error as failure:
-                self.failure = failure
+                self.failure = reportable(failure)
             self._adapt(job)
         self._resources.totals.batches += len(batches)
         return batches
@@ -105,8 +105,7 @@ class Stream:
         self._ready.set()
 
     def close(self) -> None:
-        if not self._pump.cancel() and not self._pump.cancelled():
-            self._pump.exception()  # nobody is left to tell
+        self._pump.cancel()
         for job in self._jobs:
             job.done.cancel()
         self._jobs.clear()
@@ -129,13 +128,13 @@ class Stream:
         with self._waiting:
             while not self.failure and not (self._jobs and self._jobs[0].done.done()):
                 if not self._jobs and self._pump.done():
-                    self.failure = reportable(self._pump.exception() or AssertionError())
+                    self.failure = self._pump.result() or reportable(AssertionError())
                     break
                 self._ready.clear()
                 await self._ready.wait()
         self._waited_on_storage, self._wait_began = self._storage_seconds(), None
         if self.failure:
-            raise self.failure
+            raise self.failure.copy()
         self._room.set()
         return self._jobs.popleft()
 
@@ -183,6 +182,16 @@ class Stream:
             self._steps_a_job = max(1, min(_JOB_BYTES * parsed // size, _MOST_STEPS_A_JOB))
             self._most_jobs = max(1, min(_BYTES_AHEAD // size, self._resources.compute.size + 1))
         job.meter.release()
+
+    async def _run_until_closed(self) -> Error | None:
+        """Never raises, since the task would then keep its frames, and the records in them."""
+        try:
+            await self._run_jobs()
+        except asyncio.CancelledError:
+            pass
+        except Exception as failure:
+            return reportable(failure)
+        return None
 
     async def _run_jobs(self) -> None:
         plan, options = self.plan, self.plan.options
