@@ -32,3 +32,6 @@ async def return_freed_memory(engine: Engine) -> None:
             await asyncio.sleep(_TRIM_EVERY_SECONDS)  # closed streams' sockets take a moment
             gc.collect()
             await engine.resources.compute.run(_libc.malloc_trim, 0)
+        elif not budget.reserved:
+            # The kernel fills the holes again with huge pages, about 100 MB a minute.
+            _libc.malloc_trim(0)

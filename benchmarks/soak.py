@@ -164,7 +164,7 @@ def run(server, files, seconds):
             time.sleep(1)
         for each in clients:
             each.result()
-    time.sleep(15)
+    time.sleep(60)  # long enough to see memory creep back
     print("peak:", peak, "\nafter:", after := level_of(server), "\nrounds:", dict(soak.counts))
     settled = after.pop("MB") <= 1.2 * idle.pop("MB") and after == idle
     return settled and added < 200 and not soak.counts["WRONG"]
