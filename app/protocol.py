@@ -94,6 +94,7 @@ def bounded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._stop_waiting()
+            self._unset_keepalive_if_required()  # uvicorn leaves that timer running after a reset
             super().connection_lost(exc)
 
         def on_message_begin(self) -> None:

@@ -145,11 +145,17 @@ def level_of(server):
     }
 
 
+def resting_level_of(server, seconds):
+    """The lowest of a few readings, since the kernel adds huge pages between the server's trims."""
+    time.sleep(seconds)
+    levels = [time.sleep(1) or level_of(server) for _ in range(5)]
+    return min(levels, key=lambda level: level["MB"])
+
+
 def run(server, files, seconds):
     client = recordfeed.Client(url := server.stdout.readline().strip())
     list(client.stream(".", max_batches=1, features=FEATURES))
-    time.sleep(15)
-    print("idle:", idle := level_of(server))
+    print("idle:", idle := resting_level_of(server, 15))
     with client.stream(".", features=FEATURES, batch_size=1000) as stream:
         next(stalled := iter(stream))
         time.sleep(3)
@@ -164,8 +170,8 @@ def run(server, files, seconds):
             time.sleep(1)
         for each in clients:
             each.result()
-    time.sleep(60)  # long enough to see memory creep back
-    print("peak:", peak, "\nafter:", after := level_of(server), "\nrounds:", dict(soak.counts))
+    after = resting_level_of(server, 60)  # long enough to see memory creep back
+    print("peak:", peak, "\nafter:", after, "\nrounds:", dict(soak.counts))
     settled = after.pop("MB") <= 1.2 * idle.pop("MB") and after == idle
     return settled and added < 200 and not soak.counts["WRONG"]
 

@@ -5,9 +5,13 @@ The cycle collector counts objects, not bytes, so it may come gigabytes too late
 
 import gc
 import json
+import socket
+import struct
 import threading
 import tracemalloc
 from contextlib import closing
+from gc import collect
+from http.client import HTTPConnection
 from itertools import islice
 
 import httpx
@@ -101,3 +105,15 @@ def test_a_large_request_that_is_refused(url, tail):
         assert httpx.post(f"{url}/v1/batches", content=pieces, trust_env=False).status_code == 400
 
     assert_all_is_freed(work)
+
+
+def test_a_connection_that_is_reset_between_requests(url):
+    def connections():
+        collect()  # they are small, so cycles do no harm
+        return [each for each in gc.get_objects() if type(each).__name__ == "BoundedProtocol"]
+
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        connection.request("GET", "/healthz")
+        assert connection.getresponse().read() and connections()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    eventually(lambda: not connections())
