@@ -63,6 +63,11 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
         self.close_timeout = _SECONDS_BEFORE_CLOSING
         super().handle_connect(event)
 
+    def eof_received(self) -> None:
+        """The client has left. A plain close would wait to send what nobody will read."""
+        if not self.close_sent:
+            self.transport.abort()
+
     async def _write_messages(self, messages: list[list[Piece]], is_text: bool) -> None:
         await self.writable.wait()
         if self.disconnected or self.close_sent or self.transport.is_closing():
@@ -96,6 +101,10 @@ def bounded_protocol(limits: Limits) -> type[HttpToolsProtocol]:
             self._stop_waiting()
             self._unset_keepalive_if_required()  # uvicorn leaves that timer running after a reset
             super().connection_lost(exc)
+
+        def eof_received(self) -> None:
+            if self.cycle and not self.cycle.response_complete:
+                self.transport.abort()  # as on a WebSocket
 
         def on_message_begin(self) -> None:
             super().on_message_begin()

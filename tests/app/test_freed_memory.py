@@ -8,6 +8,7 @@ import json
 import socket
 import struct
 import threading
+import time
 import tracemalloc
 from contextlib import closing
 from gc import collect
@@ -16,6 +17,7 @@ from itertools import islice
 
 import httpx
 import pytest
+from websockets.frames import Frame, Opcode
 
 import recordfeed
 from app.server import Server
@@ -117,3 +119,32 @@ def test_a_connection_that_is_reset_between_requests(url):
         assert connection.getresponse().read() and connections()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     eventually(lambda: not connections())
+
+
+@pytest.mark.parametrize("transport", ["http", "ws"])
+def test_a_client_that_hangs_up_while_its_socket_is_full(url, transport):
+    def open_streams():
+        return httpx.get(f"{url}/v1/streams", trust_env=False).json()["open"]
+
+    def is_stalled():
+        before = [stream["batches"] for stream in open_streams()]
+        time.sleep(0.3)
+        return any(before) and before == [stream["batches"] for stream in open_streams()]
+
+    body = json.dumps(OPTIONS | {"format": "safetensors"})
+    with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
+        if transport == "http":
+            connection.request("POST", "/v1/batches", body)
+        else:
+            upgrade = {
+                "Connection": "Upgrade",
+                "Upgrade": "websocket",
+                "Sec-WebSocket-Version": "13",
+                "Sec-WebSocket-Key": "A" * 22 + "==",
+            }
+            connection.request("GET", "/v1/batches", headers=upgrade)
+            assert connection.getresponse().status == 101
+            connection.send(Frame(Opcode.TEXT, body.encode()).serialize(mask=True))
+        eventually(is_stalled)
+        connection.sock.shutdown(socket.SHUT_WR)
+        eventually(lambda: not open_streams())
