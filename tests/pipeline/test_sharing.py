@@ -7,7 +7,7 @@ import pytest
 from pipeline.errors import NotFound
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering import steps
-from pipeline.streaming import feed
+from pipeline.streaming import feed, stream
 from tests.support.engine import ID_OPTIONS, drain, ids_of, with_engine
 from tests.support.records import write_ids
 
@@ -94,7 +94,10 @@ def test_a_rank_that_resumes_after_an_outage_does_not_inherit_it(tmp_path, size)
     with_engine(tmp_path, run)
 
 
-def test_twenty_epochs_claim_no_more_memory_than_two(tmp_path):
+def test_twenty_epochs_claim_no_more_memory_than_two(tmp_path, monkeypatch):
+    # Small blocks and jobs, so that how many happen to be in flight does not move the peak.
+    monkeypatch.setattr(steps, "BLOCK_BYTES", 100_000)
+    monkeypatch.setattr(stream, "_JOB_BYTES", 100_000)
     write_ids(tmp_path, [3000] * 4, padding=100)
 
     def peak(epochs):
