@@ -6,7 +6,7 @@ import gc
 import platform
 
 from pipeline.engine import Engine
-from pipeline.limits import GIB, MIB
+from pipeline.runtime.limits import GIB, MIB
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # from malloc.h
 _TRIM_EVERY_SECONDS = 2

@@ -17,7 +17,7 @@ from app.responses import json_response
 from app.schemas import describe
 from app.settings import Settings
 from pipeline.engine import Engine
-from pipeline.errors import InvalidArgument, NotFound, quoted
+from pipeline.runtime.errors import InvalidArgument, NotFound, quoted
 
 
 class Application(FastAPI):

@@ -6,7 +6,7 @@ import typer
 
 from app import commands
 from app.discovery import modules_of
-from pipeline.errors import Error
+from pipeline.runtime.errors import Error
 
 cli = typer.Typer(
     help="Stream TFRecord files to a trainer, parsed and shuffled, without TensorFlow.",

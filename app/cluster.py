@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from app.commands.serve import read_settings, start_server
 from app.logs import configure_logs
-from pipeline.errors import Conflict, Error, Unavailable
+from pipeline.runtime.errors import Conflict, Error, Unavailable
 
 _NAMESPACE = "recordfeed"
 _SECONDS_TO_START, _SECONDS_TO_ANSWER, _SECONDS_TO_STOP = 300, 10, 15

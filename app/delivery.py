@@ -6,46 +6,46 @@ from contextlib import closing
 from typing import Any, Protocol
 
 from pipeline.engine import Engine
-from pipeline.errors import Error
+from pipeline.messages.base import Format, Piece
+from pipeline.messages.formats import FORMATS
 from pipeline.options.stream import StreamOptions
-from pipeline.wire.base import Format, Piece
-from pipeline.wire.formats import FORMATS
+from pipeline.runtime.errors import Error
 
 Message = list[Piece]
 
 
 class Sink(Protocol):
-    async def send(self, wire: Format, messages: list[tuple[int | None, Message]]) -> None:
+    async def send(self, encoding: Format, messages: list[tuple[int | None, Message]]) -> None:
         """Each message comes with its index if it is a batch. Waits while the client is behind."""
 
-    async def fail(self, wire: Format, error: Error) -> None: ...
+    async def fail(self, encoding: Format, error: Error) -> None: ...
 
 
-def error_message(wire: Format, error: Error) -> Message:
-    return wire.message({"type": "error", "error": error.as_json()})
+def error_message(encoding: Format, error: Error) -> Message:
+    return encoding.message({"type": "error", "error": error.as_json()})
 
 
 async def deliver(engine: Engine, options: StreamOptions, sink: Sink) -> None:
     """Batches, then exactly one `end` or `error`."""
-    wire = FORMATS[options.format]()
+    encoding = FORMATS[options.format]()
     try:
-        with closing(await engine.open_stream(options, wire.render)) as stream:
+        with closing(await engine.open_stream(options, encoding.render)) as stream:
             while batches := await stream.next():
                 await send_batches(
-                    engine, sink, wire, [(batch.fields, batch.body) for batch in batches]
+                    engine, sink, encoding, [(batch.fields, batch.body) for batch in batches]
                 )
-        await sink.send(wire, [(None, wire.message(stream.end_fields()))])
+        await sink.send(encoding, [(None, encoding.message(stream.end_fields()))])
     except Error as error:
-        await sink.fail(wire, error)
+        await sink.fail(encoding, error)
 
 
 async def send_batches(
-    engine: Engine, sink: Sink, wire: Format, batches: Iterable[tuple[dict[str, Any], Any]]
+    engine: Engine, sink: Sink, encoding: Format, batches: Iterable[tuple[dict[str, Any], Any]]
 ) -> None:
-    messages = [(fields["index"], wire.message(fields, body)) for fields, body in batches]
+    messages = [(fields["index"], encoding.message(fields, body)) for fields, body in batches]
     engine.resources.totals.bytes_sent += sum(
         len(piece) for _, message in messages for piece in message
     )
-    await sink.send(wire, messages)
+    await sink.send(encoding, messages)
     # A send to a client that has left returns at once; let the watcher notice.
     await asyncio.sleep(0)

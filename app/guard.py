@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.responses import error_response
 from app.settings import Settings, is_loopback
 from pipeline.engine import Engine
-from pipeline.errors import PermissionDenied, Unauthenticated, quoted, reportable
+from pipeline.runtime.errors import PermissionDenied, Unauthenticated, quoted, reportable
 
 _PUBLIC = re.compile(r"/(|healthz|readyz|docs|openapi\.json|static/.*)")
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d+)?")

@@ -10,15 +10,15 @@ import numpy as np
 
 from app.offline import progress_bar
 from pipeline.engine import Engine
-from pipeline.errors import DataLoss, Error, InvalidArgument
-from pipeline.limits import MIB
-from pipeline.parsing.census import Seen
-from pipeline.parsing.specless import SECTIONS, filled_features, read_example, values_of
 from pipeline.reading.inflate import detect_compression
 from pipeline.reading.scan import Scan
 from pipeline.reading.source import HEAD_BYTES, Source
-from pipeline.sampling import SAMPLE_BYTES
+from pipeline.runtime.errors import DataLoss, Error, InvalidArgument
+from pipeline.runtime.limits import MIB
 from pipeline.storage.base import File
+from pipeline.survey.census import Seen
+from pipeline.survey.sampling import SAMPLE_BYTES
+from pipeline.survey.specless import SECTIONS, filled_features, read_example, values_of
 
 Result = TypeVar("Result")
 

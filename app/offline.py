@@ -15,8 +15,8 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from app.commands.serve import read_settings
 from app.logs import configure_logs
 from pipeline.engine import Engine
-from pipeline.errors import InvalidArgument
 from pipeline.native.warmup import prepare_kernels
+from pipeline.runtime.errors import InvalidArgument
 
 Result = TypeVar("Result")
 Patterns = Annotated[

@@ -17,9 +17,9 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets.http11 import Request
 
 from app.responses import error_response
-from pipeline.errors import Error, InvalidArgument, TooLarge
-from pipeline.limits import Limits
-from pipeline.wire.base import Piece
+from pipeline.messages.base import Piece
+from pipeline.runtime.errors import Error, InvalidArgument, TooLarge
+from pipeline.runtime.limits import Limits
 
 WRITE = "recordfeed.write"
 _SECONDS_FOR_HEADERS = 30

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
 from pipeline.engine import Engine
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import KIB, Limits
 from pipeline.options.base import Options
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import KIB, Limits
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=Options)

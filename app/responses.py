@@ -5,8 +5,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from pipeline.errors import Error
-from pipeline.wire.json_format import plain_json
+from pipeline.messages.json_format import plain_json
+from pipeline.runtime.errors import Error
 
 STATUSES = {
     "invalid_argument": 400,

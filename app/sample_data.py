@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline import protos
 from pipeline.reading.framing import frame
+from pipeline.tensors import protos
 from pipeline.tensors.types import Array
 
 _SHARDS, _RECORDS_A_SHARD, _SIDE = 4, 500, 32

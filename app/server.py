@@ -18,8 +18,8 @@ from app.application import Application
 from app.protocol import WebSocketProtocol, bounded_protocol
 from app.settings import Settings
 from pipeline.engine import Engine
-from pipeline.errors import Internal
 from pipeline.native.warmup import prepare_kernels
+from pipeline.runtime.errors import Internal
 
 log = logging.getLogger("recordfeed")
 

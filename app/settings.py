@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from pipeline.limits import Limits
+from pipeline.runtime.limits import Limits
 
 
 def is_loopback(host: str) -> bool:

@@ -8,21 +8,23 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.activity import Totals
-from pipeline.catalog import Catalog
-from pipeline.errors import ResourceExhausted, Unavailable
-from pipeline.limits import Limits
-from pipeline.memory import Budget
+from pipeline.catalog.catalog import Catalog
+from pipeline.messages.base import Render
 from pipeline.options.stream import StreamOptions
-from pipeline.reading.pool import Resources
-from pipeline.snapshots.store import Snapshots
+from pipeline.runtime.activity import Totals
+from pipeline.runtime.errors import ResourceExhausted, Unavailable
+from pipeline.runtime.limits import Limits
+from pipeline.runtime.machine import usable_cpus
+from pipeline.runtime.memory import Budget
+from pipeline.runtime.resources import Resources
+from pipeline.runtime.tasks import Tasks
+from pipeline.runtime.workers import Pool
+from pipeline.saving.store import Snapshots
 from pipeline.storage.roots import open_storage
 from pipeline.streaming.feed import Feed, Follower
-from pipeline.streaming.job import Render
 from pipeline.streaming.named import NamedStreams
 from pipeline.streaming.plan import plan_stream
 from pipeline.streaming.stream import Stream
-from pipeline.workers import Pool, usable_cpus
 
 log = logging.getLogger("recordfeed")
 
@@ -42,6 +44,7 @@ class Engine:
         self.resources = Resources(
             Pool("compute", threads or usable_cpus()),
             Pool("disk", limits.max_open_files),
+            Tasks(),
             Budget(limits.memory_limit),
             Totals(),
         )
@@ -65,11 +68,12 @@ class Engine:
         await self.snapshots.close()
         for stream in list(self.streams):
             stream.close()
+        await self.resources.tasks.aclose()
         self.resources.compute.close()
         self.resources.disk.close()
 
     async def open_stream(
-        self, options: StreamOptions, render: Render = lambda features: features
+        self, options: StreamOptions, render: Render = lambda features, _: features
     ) -> Stream:
         """The caller closes the stream. `render` gives each batch's body, on a worker thread."""
         self._check_room()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from app.commands.serve import read_settings, with_setting_flags
-from pipeline.errors import InvalidArgument
+from pipeline.runtime.errors import InvalidArgument
 from pipeline.storage.roots import is_url
 
 cluster = typer.Typer(

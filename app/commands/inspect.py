@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from app.inspection import report_on
 from app.offline import Patterns, run_locally
-from pipeline.parsing.specless import SECTIONS
+from pipeline.survey.specless import SECTIONS
 
 Report = dict[str, Any]
 

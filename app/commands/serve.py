@@ -10,8 +10,8 @@ from pydantic import ByteSize, ValidationError
 from app.logs import configure_logs
 from app.server import Server
 from app.settings import Settings
-from pipeline.errors import InvalidArgument
-from pipeline.limits import Limits
+from pipeline.runtime.errors import InvalidArgument
+from pipeline.runtime.limits import Limits
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -9,11 +9,11 @@ import typer
 from app.offline import Patterns, progress_bar, run_locally
 from app.requests import parse_json
 from pipeline.engine import Engine
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import MIB
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import MIB
+from pipeline.saving.options import WriteOptions
+from pipeline.saving.writer import Writer
 from pipeline.snapshots.messages import Summary
-from pipeline.snapshots.options import WriteOptions
-from pipeline.snapshots.writer import Writer
 
 
 def snapshot(

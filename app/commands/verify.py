@@ -4,9 +4,9 @@ import typer
 
 from app.offline import Patterns, progress_bar, run_locally
 from pipeline.engine import Engine
-from pipeline.errors import Error
 from pipeline.reading.items import Chunk, Damage
 from pipeline.reading.scan import Scan
+from pipeline.runtime.errors import Error
 
 
 def verify(patterns: Patterns) -> None:

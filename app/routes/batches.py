@@ -8,10 +8,10 @@ from app.delivery import Message, deliver, error_message
 from app.protocol import WRITE
 from app.requests import engine_of, read_options, while_connected
 from app.schemas import body_of, query_of
-from pipeline.activity import Totals
-from pipeline.errors import Error
+from pipeline.messages.base import Format
 from pipeline.options.stream import StreamOptions
-from pipeline.wire.base import Format
+from pipeline.runtime.activity import Totals
+from pipeline.runtime.errors import Error
 
 router = APIRouter(tags=["batches"])
 
@@ -39,22 +39,22 @@ class _HttpSink:
         self._totals = totals
         self._started = False
 
-    async def send(self, wire: Format, messages: list[tuple[int | None, Message]]) -> None:
+    async def send(self, encoding: Format, messages: list[tuple[int | None, Message]]) -> None:
         if not self._started:
             self._started = True
             headers = [
-                (b"content-type", wire.stream_media_type.encode()),
+                (b"content-type", encoding.stream_media_type.encode()),
                 (b"cache-control", b"no-store"),
                 (b"x-accel-buffering", b"no"),  # or nginx would spool an endless stream to disk
             ]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write([piece for _, message in messages for piece in wire.framed(message)])
+        await self._write([piece for _, message in messages for piece in encoding.framed(message)])
 
-    async def fail(self, wire: Format, error: Error) -> None:
+    async def fail(self, encoding: Format, error: Error) -> None:
         if not self._started:
             raise error
         self._totals.errors[error.code] += 1
-        await self.send(wire, [(None, error_message(wire, error))])
+        await self.send(encoding, [(None, error_message(encoding, error))])
 
 
 class _BatchResponse(Response):

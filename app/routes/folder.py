@@ -10,9 +10,9 @@ from starlette.responses import Response
 from app.requests import engine_of, read_options
 from app.responses import json_response
 from app.schemas import body_of, query_of
-from pipeline.errors import Error, InvalidArgument, NotFound, quoted
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr, BoundOptions
+from pipeline.runtime.errors import Error, InvalidArgument, NotFound, quoted
 from pipeline.storage.base import File, Folder, Storage
 from pipeline.storage.patterns import clean_path
 

@@ -8,11 +8,10 @@ from starlette.responses import Response
 from app.requests import engine_of, read_json
 from app.responses import json_response
 from app.schemas import body_of
-from pipeline.memory import Allowance
+from pipeline.messages.json_format import tensors_json
 from pipeline.ops.parse import ParseRequest, run_parse
 from pipeline.ops.shuffle import ShuffleRequest, run_shuffle
-from pipeline.streaming.job import Meter
-from pipeline.wire.json_format import tensors_json
+from pipeline.runtime.memory import Allowance, Meter
 
 router = APIRouter(prefix="/v1", tags=["ops"])
 

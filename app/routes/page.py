@@ -5,7 +5,7 @@ from pathlib import Path
 from fastapi import APIRouter
 from starlette.responses import FileResponse, Response
 
-from pipeline.errors import NotFound, quoted
+from pipeline.runtime.errors import NotFound, quoted
 
 router = APIRouter(include_in_schema=False)
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from app.requests import engine_of
 from app.responses import error_response, json_response
-from pipeline.errors import Unavailable
+from pipeline.runtime.errors import Unavailable
 
 router = APIRouter(tags=["operations"])
 

@@ -9,11 +9,11 @@ from starlette.types import Receive, Scope, Send
 
 from app.requests import engine_of, read_options, while_connected
 from app.schemas import body_of, query_of
-from pipeline.errors import Error, Unavailable
+from pipeline.catalog.peeking import record_lines
+from pipeline.messages.json_format import JsonFormat, plain_json
 from pipeline.options.base import Count, Positive
 from pipeline.options.stream import FileOptions
-from pipeline.peeking import record_lines
-from pipeline.wire.json_format import JsonFormat, plain_json
+from pipeline.runtime.errors import Error, Unavailable
 
 router = APIRouter(prefix="/v1/records", tags=["files"])
 

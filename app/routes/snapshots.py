@@ -6,7 +6,7 @@ from starlette.responses import Response
 from app.requests import engine_of, read_options, while_connected
 from app.responses import json_response
 from app.schemas import body_of
-from pipeline.snapshots.options import SnapshotOptions
+from pipeline.saving.options import SnapshotOptions
 
 router = APIRouter(prefix="/v1/snapshots", tags=["snapshots"])
 

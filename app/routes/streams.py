@@ -9,11 +9,11 @@ from starlette.responses import Response
 from app.requests import engine_of, read_options, read_query, while_connected
 from app.responses import json_response
 from app.schemas import body_of, query_of
-from pipeline.errors import InvalidArgument
+from pipeline.messages.formats import FORMATS
 from pipeline.options.base import Count, Options, Text
 from pipeline.options.queue import QueueOptions
 from pipeline.options.stream import Format
-from pipeline.wire.formats import FORMATS
+from pipeline.runtime.errors import InvalidArgument
 
 router = APIRouter(prefix="/v1/streams", tags=["named streams"])
 
@@ -79,9 +79,11 @@ async def next_batch(name: str, request: Request) -> Response:
     )
     if batch is None:
         return Response(status_code=204)
-    wire = FORMATS[options.format or named.options.format]()
+    encoding = FORMATS[options.format or named.options.format]()
     body = await engine.resources.compute.run(
-        lambda: b"".join(wire.message(batch.fields, wire.render(batch.body)))
+        lambda: b"".join(
+            encoding.message(batch.fields, encoding.render(batch.body, lambda _: None))
+        )
     )
     engine.resources.totals.bytes_sent += len(body)
-    return Response(body, media_type=wire.media_type)
+    return Response(body, media_type=encoding.media_type)

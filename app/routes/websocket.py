@@ -14,12 +14,12 @@ from app.protocol import WRITE
 from app.requests import engine_of, first_of, parse_json, validated
 from app.responses import close_code
 from pipeline.engine import Engine
-from pipeline.errors import Error, InvalidArgument, reportable
+from pipeline.messages.base import Format
+from pipeline.messages.formats import FORMATS
 from pipeline.options.base import BoundOptions, Count, Options, Positive, Text
 from pipeline.options.stream import Format as FormatName
 from pipeline.options.stream import StreamOptions
-from pipeline.wire.base import Format
-from pipeline.wire.formats import FORMATS
+from pipeline.runtime.errors import Error, InvalidArgument, reportable
 
 router = APIRouter()
 
@@ -54,21 +54,21 @@ class _SocketSink:
             self._acknowledged.clear()
             await self._acknowledged.wait()
 
-    async def send(self, wire: Format, messages: list[tuple[int | None, Message]]) -> None:
+    async def send(self, encoding: Format, messages: list[tuple[int | None, Message]]) -> None:
         write = self._socket.scope["state"][WRITE]
         if not self.window:
-            await write([message for _, message in messages], wire.is_text)
+            await write([message for _, message in messages], encoding.is_text)
             return
         for index, message in messages:
             if index is not None:
                 await self.room_for(1)
                 self._unacknowledged.append(index)
-            await write([message], wire.is_text)
+            await write([message], encoding.is_text)
 
-    async def fail(self, wire: Format, error: Error) -> None:
+    async def fail(self, encoding: Format, error: Error) -> None:
         self.error = error.copy()
         engine_of(self._socket).resources.totals.errors[error.code] += 1
-        await self.send(wire, [(None, error_message(wire, error))])
+        await self.send(encoding, [(None, error_message(encoding, error))])
 
     async def receive(self) -> Any:
         message = await self._socket.receive()
@@ -85,18 +85,18 @@ class _SocketSink:
             self._acknowledged.set()
 
 
-async def _share(engine: Engine, join: _Join, wire: Format, sink: _SocketSink) -> None:
+async def _share(engine: Engine, join: _Join, encoding: Format, sink: _SocketSink) -> None:
     named, counts = engine.named[join.stream], {"batches": 0, "records": 0}
     sink.on_ack = named.acknowledge
     named.connections += 1
     try:
         while batch := await named.take(sink, named.options.lease_seconds, patience=None):
-            body = await engine.resources.compute.run(wire.render, batch.body)
-            await send_batches(engine, sink, wire, [(batch.fields, body)])
+            body = await engine.resources.compute.run(encoding.render, batch.body, lambda _: None)
+            await send_batches(engine, sink, encoding, [(batch.fields, body)])
             counts["batches"] += 1
             counts["records"] += batch.fields["size"]
             await sink.room_for(1)
-        await sink.send(wire, [(None, wire.message(named.stream.end_fields() | counts))])
+        await sink.send(encoding, [(None, encoding.message(named.stream.end_fields() | counts))])
     finally:
         named.connections -= 1
         named.release(sink)
@@ -113,12 +113,12 @@ def _format_of(given: Any, engine: Engine) -> Format:
 
 
 async def _converse(socket: WebSocket, sink: _SocketSink) -> None:
-    engine, wire = engine_of(socket), FORMATS["json"]()
+    engine, encoding = engine_of(socket), FORMATS["json"]()
 
     async def serve(options: _Join | _OwnStream) -> None:
         sink.window = options.window
         if isinstance(options, _Join):
-            await _share(engine, options, wire, sink)
+            await _share(engine, options, encoding, sink)
         else:
             await deliver(engine, options, sink)
             # Closing now would fail the acknowledgements that the client still means to send.
@@ -131,7 +131,7 @@ async def _converse(socket: WebSocket, sink: _SocketSink) -> None:
             raise InvalidArgument(
                 f"no options came within {_SECONDS_FOR_OPTIONS} seconds"
             ) from None
-        wire = _format_of(given, engine)
+        encoding = _format_of(given, engine)
         if isinstance(given, dict) and "stream" in given:
             await first_of(serve(await validated(_Join, given, engine)), sink.read_acks())
         else:
@@ -140,7 +140,7 @@ async def _converse(socket: WebSocket, sink: _SocketSink) -> None:
         raise
     except Exception as failure:
         if socket.application_state == socket.client_state == WebSocketState.CONNECTED:
-            await sink.fail(wire, reportable(failure))
+            await sink.fail(encoding, reportable(failure))
 
 
 @router.websocket("/v1/batches")

@@ -8,10 +8,12 @@ import hashlib
 import importlib
 import inspect
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -44,15 +46,13 @@ TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
 
 _PACKAGE = Path(__file__).parents[1]
 _KERNEL_FILES = sorted(_PACKAGE.rglob("*kernels.py"))
+_KERNEL_IMPORT = re.compile(r"^from pipeline\.(native\.\w+|[\w.]*kernels) import", re.MULTILINE)
 _kernels: list[Any] = []
 
 
 def _cache_folder() -> Path:
-    """Numba notices no edit to a callee in another file, so the name covers all the sources."""
     digest = hashlib.sha256(repr((BOUNDS_CHECKED, TARGET, numba.__version__, sys.version)).encode())
     digest.update(os.fsencode(_PACKAGE))
-    for source in [*sorted(Path(__file__).parent.glob("*.py")), *_KERNEL_FILES]:
-        digest.update(source.read_bytes())
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     base = os.environ.get("RECORDFEED_CACHE_DIR") or Path(caches, "recordfeed")
     folder = Path(base, digest.hexdigest()[:16])
@@ -72,9 +72,19 @@ def _cache_folder() -> Path:
     return folder
 
 
+@cache
+def _sources_digest(file: Path) -> str:
+    """Numba notices no edit to a callee in another file, so this covers all that it imports."""
+    source = file.read_bytes()
+    digest = hashlib.sha256(source)
+    for module in _KERNEL_IMPORT.findall(source.decode()):
+        digest.update(_sources_digest(_PACKAGE / f"{module.replace('.', '/')}.py").encode())
+    return digest.hexdigest()[:16]
+
+
 CACHE_FOLDER = _cache_folder()
-numba.config.CACHE_DIR = str(CACHE_FOLDER)
-_COMPLETE = CACHE_FOLDER / "complete"
+_ALL_SOURCES = hashlib.sha256("".join(map(_sources_digest, _KERNEL_FILES)).encode()).hexdigest()
+_COMPLETE = CACHE_FOLDER / f"complete-{_ALL_SOURCES[:16]}"
 # Kernels allocate nothing, so Numba's runtime, and its reference counting, can be left out.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
@@ -82,6 +92,7 @@ _INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
+    numba.config.CACHE_DIR = str(CACHE_FOLDER / _sources_digest(Path(inspect.getfile(function))))
     compiled = numba.njit(cache=True, **_OPTIONS)(function)
     _kernels.append(compiled)
     return cast(Function, compiled)

@@ -7,8 +7,6 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field, PlainValidator
 
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import Limits
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr, Options, Text
 from pipeline.options.features import FeatureOptions
@@ -19,10 +17,12 @@ from pipeline.options.parse_ops import (
     read_parse_op,
 )
 from pipeline.parsing.columns import Column
-from pipeline.parsing.inference import Survey, columns_for
-from pipeline.parsing.parser import Parser
-from pipeline.records import Admit, Records, Unparsable
+from pipeline.parsing.parser import ExampleParser
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
+from pipeline.survey.inference import Survey, columns_for
 from pipeline.tensors.literal import bytes_from_base64
+from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import (
     Feature,
     Features,
@@ -95,7 +95,7 @@ def _parse(
     columns: Sequence[Column], records: Records, names: Sequence[str], admit: Admit
 ) -> Features:
     try:
-        return Parser(columns).assemble(records, admit)[0]
+        return ExampleParser(columns).parse(records, admit)[0]
     except Unparsable as unparsable:
         index = min(unparsable.faults)
         fault = unparsable.faults[index]

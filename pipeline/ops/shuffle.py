@@ -6,11 +6,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from pipeline.errors import InvalidArgument
-from pipeline.limits import Limits
 from pipeline.ops import kernels
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr, BoundOptions, Options, Seed, Type
+from pipeline.runtime.errors import InvalidArgument
+from pipeline.runtime.limits import Limits
 from pipeline.tensors.literal import tensor_from_lists, tensor_from_object
 from pipeline.tensors.types import Strings, Tensor, dtype_of
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from pipeline import protos
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import Limits
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
+from pipeline.tensors import protos
 from pipeline.tensors.dtypes import dtype_named
 from pipeline.tensors.proto import shape_from_proto, tensor_from_proto
 

@@ -18,9 +18,9 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, core_schema
 
-from pipeline.errors import Error, InvalidArgument, quoted
-from pipeline.limits import Limits
 from pipeline.options.attr import Context, unwrap, whole_number
+from pipeline.runtime.errors import Error, InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
 from pipeline.tensors.dtypes import DType, dtype_named
 from pipeline.tensors.proto import declared_bytes
 from pipeline.tensors.types import Shape, Strings

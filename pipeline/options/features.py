@@ -7,8 +7,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, GetPydanticSchema, ValidationInfo, WrapValidator
 
-from pipeline.errors import Error, InvalidArgument, quoted
-from pipeline.limits import Limits
 from pipeline.options.attr import Context, resolve, unwrap
 from pipeline.options.base import (
     Attr,
@@ -22,6 +20,8 @@ from pipeline.options.base import (
     choice,
 )
 from pipeline.parsing.columns import KIND_TAGS, MOST_DECODED_DIMENSIONS, Column, Decode
+from pipeline.runtime.errors import Error, InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
 from pipeline.tensors.dtypes import FLOAT32, STRING, DType
 from pipeline.tensors.literal import tensor_from_lists, tensor_from_object
 from pipeline.tensors.proto import declared_bytes

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
-from pipeline.errors import InvalidArgument, quoted
 from pipeline.options.attr import Context, unwrap
 from pipeline.options.base import (
     DTYPE_SCHEMA,
@@ -19,6 +18,7 @@ from pipeline.options.base import (
 )
 from pipeline.options.features import VALUE_KINDS, broadcast, tensor_of
 from pipeline.parsing.columns import KIND_TAGS, Column
+from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.tensors.dtypes import INT32, INT64, STRING, DType, dtype_named
 from pipeline.tensors.literal import tensor_from_lists
 from pipeline.tensors.proto import declared_bytes

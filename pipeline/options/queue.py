@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from pipeline.errors import InvalidArgument, quoted
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr
 from pipeline.options.stream import StreamOptions
+from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.tensors.dtypes import DType
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")

@@ -4,8 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import Limits
 from pipeline.options.attr import Context, Func, func_from
 from pipeline.options.base import (
     Attr,
@@ -21,6 +19,8 @@ from pipeline.options.base import (
 from pipeline.options.features import FeatureOptions, check_names
 from pipeline.options.parse_ops import PARSE_OPS, read_parse_op
 from pipeline.parsing.columns import Column
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
 
 MAX_PARALLELISM = 256
 _MAX_RANKS = 1 << 20

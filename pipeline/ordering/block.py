@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pipeline.errors import Error
-from pipeline.limits import Limits
-from pipeline.memory import Allowance
 from pipeline.native.jit import PADDING
 from pipeline.ordering.kernels import NUMBER, ROW_COLUMNS, START
 from pipeline.ordering.order import Position
-from pipeline.records import Records
+from pipeline.runtime.errors import Error
+from pipeline.runtime.limits import Limits
+from pipeline.runtime.memory import Allowance
+from pipeline.tensors.records import Records
 
 
 @dataclass(slots=True)

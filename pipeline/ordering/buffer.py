@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pipeline.limits import KIB
-from pipeline.memory import Allowance
 from pipeline.ordering import kernels
 from pipeline.ordering.kernels import ENTRY, HEAP_SIZE, LIVE, SLOT_COLUMNS, TOP
+from pipeline.runtime.limits import KIB
+from pipeline.runtime.memory import Allowance
 
 _FIRST_SLOTS = 1024
 _SPARE_BYTES = 64 * KIB

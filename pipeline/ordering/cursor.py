@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import orjson
 from pydantic import Field, TypeAdapter
 
-from pipeline.errors import Conflict, InvalidArgument
 from pipeline.ordering.order import Checkpoint, Order, Position
 from pipeline.reading.items import Place
+from pipeline.runtime.errors import Conflict, InvalidArgument
 from pipeline.storage.base import File
 
 VERSION = 1

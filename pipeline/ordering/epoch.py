@@ -10,7 +10,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pipeline.errors import Error, InvalidArgument
 from pipeline.native.jit import Ints
 from pipeline.ordering import kernels
 from pipeline.ordering.block import Block
@@ -30,6 +29,7 @@ from pipeline.ordering.kernels import (
 from pipeline.ordering.order import Checkpoint, Order, Position
 from pipeline.reading.items import Chunk, Damage, Place
 from pipeline.reading.pool import FileQueue
+from pipeline.runtime.errors import Error, InvalidArgument
 
 Waits: TypeAlias = Iterator[FileQueue | None]
 

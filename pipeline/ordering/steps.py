@@ -4,9 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from pipeline.errors import DataLoss, Error, InvalidArgument, reportable
-from pipeline.limits import KIB, MIB
-from pipeline.memory import Allowance
 from pipeline.ordering.block import Block, Step
 from pipeline.ordering.buffer import ShuffleBuffer
 from pipeline.ordering.epoch import Epoch, Waits
@@ -14,6 +11,9 @@ from pipeline.ordering.order import Order, Position
 from pipeline.reading.items import Damage
 from pipeline.reading.pool import FileQueue
 from pipeline.reading.source import Source
+from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, reportable
+from pipeline.runtime.limits import KIB, MIB
+from pipeline.runtime.memory import Allowance
 
 log = logging.getLogger("recordfeed")
 

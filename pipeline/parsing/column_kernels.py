@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from pipeline.native.intrinsics import copy, load32, load64, store32, store64
 from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
-from pipeline.parsing.wire_kernels import (
+from pipeline.parsing.protobuf_kernels import (
     BAD,
     FIELD_1,
     MISSING,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from pipeline.parsing.wire_kernels import BYTES_LIST, FLOAT_LIST, INT64_LIST
+from pipeline.parsing.protobuf_kernels import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING, DType
 from pipeline.tensors.types import Shape, Tensor
 
@@ -47,6 +47,11 @@ class Column:
     @property
     def is_converted(self) -> bool:
         return bool(self.decode or self.cast)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether parsing it takes `Records.seeds`."""
+        return False
 
     def flat_names(self) -> list[str]:
         """What its tensors are called in a safetensors message."""

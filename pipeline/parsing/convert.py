@@ -8,12 +8,12 @@ from typing import Any, cast
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from pipeline import protos
-from pipeline.errors import InvalidArgument, quoted
 from pipeline.parsing.columns import MOST_DECODED_DIMENSIONS, Column, Decode
-from pipeline.records import Admit
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.tensors import protos
 from pipeline.tensors.dtypes import BOOL, DType, dtype_named
 from pipeline.tensors.proto import declared_bytes, shape_from_proto, tensor_from_proto
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import Array, Shape, Strings, Tensor, dtype_of, raw_bytes
 
 

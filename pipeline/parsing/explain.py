@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from pipeline.errors import InvalidArgument, quoted
 from pipeline.parsing.columns import Column
 from pipeline.parsing.index import entries_of
+from pipeline.runtime.errors import InvalidArgument, quoted
 
 DTYPE_OF_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from pipeline import protos
 from pipeline.native.jit import Ints, Table
 from pipeline.parsing import index_kernels
-from pipeline.parsing.wire_kernels import MISSING
-from pipeline.records import Admit, Records
+from pipeline.parsing.protobuf_kernels import MISSING
+from pipeline.tensors import protos
+from pipeline.tensors.records import Admit, Records
 
 _BUCKETS_A_KEY = 32  # a collision costs a mispredicted branch in every record
 _ROOMY_UP_TO = 1 << 13

@@ -11,7 +11,7 @@ from pipeline.native.intrinsics import (
     wrapping_multiply,
 )
 from pipeline.native.jit import Bytes, Ints, Table, inline, kernel
-from pipeline.parsing.wire_kernels import (
+from pipeline.parsing.protobuf_kernels import (
     BAD,
     FIELD_1,
     FIELD_2,

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error
 from pipeline.parsing import column_kernels
 from pipeline.parsing.columns import KIND_TAGS, Column
 from pipeline.parsing.explain import explain
 from pipeline.parsing.index import KeyIndex, read_message
+from pipeline.parsing.protobuf_kernels import BAD, MISSING
 from pipeline.parsing.reader import ColumnReader, Fillers
-from pipeline.parsing.wire_kernels import BAD, MISSING
-from pipeline.records import Admit, Records, Unparsable
+from pipeline.runtime.errors import DataLoss, Error
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING
+from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import Feature, Features, Slab, SlabLayout
 
 
@@ -23,7 +23,7 @@ class _Suspects(Exception):
         self.indexes = indexes
 
 
-class Parser:
+class ExampleParser:
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
         self._names = tuple(column.name for column in columns)
@@ -63,7 +63,7 @@ class Parser:
         in_slabs = {name for layout, _ in self._slabs for name in layout.shapes}
         self._loose = [column for column in columns if column.name not in in_slabs]
 
-    def assemble(self, records: Records, admit: Admit) -> tuple[Features, int]:
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         rewritten: set[int] = set()
         while True:
             spent = _Spending(admit)

@@ -11,9 +11,9 @@ from pipeline.parsing import column_kernels
 from pipeline.parsing.columns import KIND_TAGS, Column
 from pipeline.parsing.convert import BadValues, convert
 from pipeline.parsing.explain import misfit
-from pipeline.parsing.wire_kernels import BAD
-from pipeline.records import Admit, Records, Unparsable
+from pipeline.parsing.protobuf_kernels import BAD
 from pipeline.tensors.dtypes import FLOAT32, STRING
+from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import (
     NO_BYTES,
     Array,

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import MIB, Limits
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import Framer, starts_with_frame
 from pipeline.reading.inflate import (
@@ -14,6 +12,8 @@ from pipeline.reading.inflate import (
     inflater_for,
 )
 from pipeline.reading.items import Item, Place
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import MIB, Limits
 from pipeline.storage.base import File
 
 _HARMLESS_INFLATION = MIB

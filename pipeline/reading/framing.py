@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pipeline.errors import DataLoss, TooLarge, quoted
-from pipeline.limits import Limits
 from pipeline.native.jit import Bytes
 from pipeline.reading import kernels
 from pipeline.reading.items import Chunk, Damage, Item, Place
 from pipeline.reading.kernels import FOOTER, HEADER
+from pipeline.runtime.errors import DataLoss, TooLarge, quoted
+from pipeline.runtime.limits import Limits
 
 _MOST_RECORDS_A_CHUNK = 8192
 

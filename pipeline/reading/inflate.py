@@ -6,9 +6,9 @@ from typing import Any, Protocol, cast
 import numpy as np
 from zlib_ng import zlib_ng
 
-from pipeline.limits import KIB
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import starts_with_frame
+from pipeline.runtime.limits import KIB
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error
 from pipeline.native.jit import PADDING, Bytes, Ints
-from pipeline.records import Records
+from pipeline.runtime.errors import DataLoss, Error
 from pipeline.tensors.kernels import gather
+from pipeline.tensors.records import Records
 from pipeline.tensors.types import NO_BYTES, splits_of
 
 

@@ -7,35 +7,24 @@ so timing cannot change the order.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
-from pipeline.activity import Stopwatch, Totals
-from pipeline.errors import Error, reportable
-from pipeline.limits import KIB, MIB
-from pipeline.memory import Allowance, Budget
 from pipeline.native.jit import Bytes
 from pipeline.reading.inflate import READ_UNIT
 from pipeline.reading.items import Chunk, Item, Place
 from pipeline.reading.progress import FileProgress
 from pipeline.reading.source import Source
+from pipeline.runtime.activity import Stopwatch
+from pipeline.runtime.errors import Error, reportable
+from pipeline.runtime.limits import KIB, MIB
+from pipeline.runtime.memory import Allowance
+from pipeline.runtime.resources import Resources
 from pipeline.storage.base import File
-from pipeline.workers import Pool
 
 SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
 # For each lane: the chunk being consumed, two queued, and two for the file that comes next.
 _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
 _DAMAGE_BYTES = KIB
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What the server lends to every stream."""
-
-    compute: Pool
-    disk: Pool
-    budget: Budget
-    totals: Totals
 
 
 class FileQueue:

@@ -4,10 +4,11 @@ from collections.abc import AsyncIterator, Iterable
 from types import TracebackType
 from typing import Self
 
-from pipeline.errors import Error
 from pipeline.reading.items import Chunk, Damage, Item, Place
-from pipeline.reading.pool import FileQueue, ReaderPool, Resources
+from pipeline.reading.pool import FileQueue, ReaderPool
 from pipeline.reading.source import Source
+from pipeline.runtime.errors import Error
+from pipeline.runtime.resources import Resources
 
 _PARALLELISM = 16
 

@@ -6,11 +6,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error, InvalidArgument, quoted
 from pipeline.native.jit import Bytes, Ints, Table
-from pipeline.protos import TensorProto
 from pipeline.reading.inflate import BrokenCompression
-from pipeline.records import Admit, Records, Unparsable
+from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, quoted
 from pipeline.snapshots import kernels, snappy
 from pipeline.snapshots.kernels import COLUMN, FAULTS, LENGTH, MOST_AXES
 from pipeline.snapshots.members import VARIANT, Member
@@ -19,6 +17,8 @@ from pipeline.snapshots.source import SnapshotSource
 from pipeline.tensors.dtypes import BOOL, STRING, DType
 from pipeline.tensors.kernels import gather
 from pipeline.tensors.proto import shape_fields
+from pipeline.tensors.protos import TensorProto
+from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import NO_BYTES, Array, Shape, Strings, Tensor
 
 _BYTES_A_CELL = 32

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error, TooLarge, quoted
-from pipeline.limits import Limits
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import Framer
 from pipeline.reading.inflate import detect_compression
 from pipeline.reading.items import Chunk, Damage, Decoder, Item, Place
+from pipeline.runtime.errors import DataLoss, Error, TooLarge, quoted
+from pipeline.runtime.limits import Limits
 from pipeline.snapshots.kernels import LENGTH, scan_lengths
 
 _MOST_RECORDS_A_CHUNK = 8192

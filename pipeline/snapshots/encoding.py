@@ -6,10 +6,9 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import KIB
-from pipeline.protos import TensorProto
 from pipeline.reading.framing import frame
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import KIB
 from pipeline.snapshots import snappy
 from pipeline.snapshots.kernels import LENGTH
 from pipeline.snapshots.members import VARIANT, Keys, Member, Value, member_of
@@ -17,6 +16,7 @@ from pipeline.snapshots.messages import SnapshotRecord, SnapshotTensorMetadata
 from pipeline.snapshots.variants import variant_fields
 from pipeline.tensors.dtypes import STRING, DType
 from pipeline.tensors.proto import tensor_fields
+from pipeline.tensors.protos import TensorProto
 from pipeline.tensors.types import (
     Features,
     Padded,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.native.intrinsics import load8, load64
 from pipeline.native.jit import Bytes, Ints, Table, inline, kernel
-from pipeline.parsing.wire_kernels import BAD, FIELD_1, FIELD_2, field
+from pipeline.parsing.protobuf_kernels import BAD, FIELD_1, FIELD_2, field
 from pipeline.reading.kernels import FOOTER, HEADER
 
 LENGTH = 8  # a version 1 record is its length and its payload

@@ -9,9 +9,10 @@ from typing import Any
 from google.protobuf import text_format
 from pydantic import ValidationError
 
-from pipeline.errors import DataLoss, InvalidArgument, NotFound, quoted
-from pipeline.limits import Limits
 from pipeline.reading.source import HEAD_BYTES
+from pipeline.runtime.errors import DataLoss, InvalidArgument, NotFound, quoted
+from pipeline.runtime.limits import Limits
+from pipeline.runtime.workers import Pool
 from pipeline.snapshots.decoding import compression_of
 from pipeline.snapshots.members import Member, members_from_spec
 from pipeline.snapshots.messages import (
@@ -26,7 +27,6 @@ from pipeline.snapshots.messages import (
 from pipeline.snapshots.source import Shards, SnapshotSource
 from pipeline.storage.base import File, Folder, Storage, join
 from pipeline.tensors.proto import declared_bytes
-from pipeline.workers import Pool
 
 _RUN_ID = re.compile(r"[\w-]{1,200}")
 _SHARD = re.compile(r"-?[0-9]+\.shard")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import DataLoss, InvalidArgument, quoted
+from pipeline.runtime.errors import DataLoss, InvalidArgument, quoted
 from pipeline.snapshots.messages import SPEC_FILE, StructuredValue, parsed
 from pipeline.tensors.dtypes import DTYPE_NUMBERS, INT32, INT64, STRING, DType, dtype_named
 from pipeline.tensors.proto import shape_fields, shape_from_proto

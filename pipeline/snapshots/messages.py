@@ -5,8 +5,8 @@ from typing import Any, Literal
 from google.protobuf.message import DecodeError
 from pydantic import BaseModel
 
-from pipeline.errors import DataLoss
-from pipeline.protos import TENSOR_MESSAGES, declare
+from pipeline.runtime.errors import DataLoss
+from pipeline.tensors.protos import TENSOR_MESSAGES, declare
 
 METADATA_FILE, SPEC_FILE, SUMMARY_FILE = "snapshot.metadata", "dataset_spec.pb", "recordfeed.json"
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import cramjam
 import numpy as np
 
-from pipeline.limits import MIB, Limits
 from pipeline.native.jit import Bytes
 from pipeline.reading.inflate import BrokenCompression
-from pipeline.records import Admit
+from pipeline.runtime.limits import MIB, Limits
 from pipeline.storage.base import File
+from pipeline.tensors.records import Admit
 
 MOST_SNAPPY_RATIO = 22  # three bytes can stand for 64
 _OUTPUT_PIECE = MIB

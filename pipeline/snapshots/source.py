@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 
-from pipeline.errors import DataLoss, InvalidArgument, quoted
 from pipeline.native.jit import Bytes
 from pipeline.options.stream import MAX_PARALLELISM
 from pipeline.reading.decoder import FileDecoder
@@ -14,6 +14,7 @@ from pipeline.reading.framing import Framer
 from pipeline.reading.inflate import MOST_DEFLATE_RATIO, inflater_for
 from pipeline.reading.items import Decoder, Place
 from pipeline.reading.source import Source
+from pipeline.runtime.errors import DataLoss, InvalidArgument, quoted
 from pipeline.snapshots.decoding import ElementDecoder, LengthFramer, compression_of
 from pipeline.snapshots.snappy import MOST_SNAPPY_RATIO, SnappyBlocks
 from pipeline.storage.base import File, Folder, Storage
@@ -21,6 +22,8 @@ from pipeline.storage.base import File, Folder, Storage
 
 class Shards:
     """A Storage in which the files of each shard read as one file."""
+
+    is_local = False
 
     def __init__(self, storage: Storage, shards: Sequence[Sequence[File]]) -> None:
         self.root, self.window = storage.root, storage.window
@@ -40,6 +43,9 @@ class Shards:
     def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
         only, *others = self._ranges(file, offset, size)
         return None if others else self._storage.read_if_cached(*only)
+
+    def opened(self, file: File) -> NoReturn:
+        raise AssertionError("only a local file has a descriptor")
 
     def _ranges(self, file: File, offset: int, size: int) -> Iterator[tuple[File, int, int]]:
         for part in self.parts[file]:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.errors import DataLoss, TooLarge
 from pipeline.native.jit import Table
+from pipeline.runtime.errors import DataLoss, TooLarge
 from pipeline.snapshots.members import Member, Value
 from pipeline.tensors.dtypes import DType
 from pipeline.tensors.types import Array, Ragged, Sparse, Strings, Tensor, splits_of

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pipeline.errors import DataLoss, InvalidArgument
-from pipeline.records import Admit
+from pipeline.runtime.errors import DataLoss, InvalidArgument
 from pipeline.snapshots.members import VARIANT, Keys, Value, dtype_numbered, unsupported
 from pipeline.snapshots.messages import Variant, parsed
 from pipeline.snapshots.stacking import stack_ragged, stack_sparse
 from pipeline.tensors.dtypes import INT32, INT64, DType
 from pipeline.tensors.proto import tensor_fields, tensor_from_proto
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import Array, Ragged, Shape, Sparse, Strings, Tensor, dtype_of
 
 Row = TypeVar("Row")

@@ -1,6 +1,7 @@
 """What the pipeline needs from a place that holds files. Paths are relative to its root."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -27,6 +28,9 @@ class Storage(Protocol):
     window: int
     """The bytes that one stream should have on request to keep this storage busy."""
 
+    is_local: bool
+    """Whether files can be `opened`, so that a small read costs little."""
+
     def find(self, path: str) -> File | Folder | None:
         """Blocks. The path is clean: no `..`, and no slash at either end."""
 
@@ -38,6 +42,9 @@ class Storage(Protocol):
 
     def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
         """The same, on any thread, but only if that takes no waiting."""
+
+    def opened(self, file: File) -> AbstractContextManager[int]:
+        """Blocks. A descriptor, if `is_local`. Leaving raises unless it was this very version."""
 
 
 def join(folder: str, name: str) -> str:

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pipeline.errors import DataLoss, NotFound, PermissionDenied, Unavailable, quoted
-from pipeline.limits import MIB
 from pipeline.native.jit import Bytes
+from pipeline.runtime.errors import DataLoss, NotFound, PermissionDenied, Unavailable, quoted
+from pipeline.runtime.limits import MIB
+from pipeline.runtime.workers import Pool
 from pipeline.storage.base import File, Folder, join
-from pipeline.workers import Pool
 
 _NO_WAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -22,6 +22,7 @@ class LocalStorage:
     """Holds no descriptor between reads: each read opens the path and checks what it finds."""
 
     window = 16 * MIB
+    is_local = True
 
     def __init__(self, root: str, disk: Pool, follow_symlinks: bool = False) -> None:
         self.root = os.path.abspath(root)
@@ -71,33 +72,43 @@ class LocalStorage:
             self._tells_if_cached = isinstance(failure.__context__, BlockingIOError)
             return None
 
-    def _read(self, file: File, offset: int, size: int, flags: int = 0) -> Bytes:
-        data, filled = np.empty(size, np.uint8), 0
+    @contextmanager
+    def opened(self, file: File) -> Iterator[int]:
         with _explained(file.path):
             # O_NONBLOCK: a FIFO swapped in for the file must not hang the thread.
             descriptor = self._open(file.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                while filled < size and (
-                    count := os.preadv(descriptor, [data[filled:].data], offset + filled, flags)
-                ):
-                    filled += count
+                yield descriptor
                 now = _entry(file.path, os.fstat(descriptor))
             finally:
                 os.close(descriptor)
-        if filled < size and now == file and flags:  # some kernels say "the end" for "not cached"
+        if now != file:
+            shorter = isinstance(now, File) and now.size < file.size
+            raise _changed(file, "shortened" if shorter else "replaced")
+
+    def _read(self, file: File, offset: int, size: int, flags: int = 0) -> Bytes:
+        data, filled = np.empty(size, np.uint8), 0
+        with self.opened(file) as descriptor:
+            while filled < size and (
+                count := os.preadv(descriptor, [data[filled:].data], offset + filled, flags)
+            ):
+                filled += count
+        if filled == size:
+            return data
+        if flags:  # some kernels say "the end" for "not cached"
             return self._read(file, offset, size)
-        if filled < size or now != file:
-            how = "shortened" if isinstance(now, File) and now.size < file.size else "replaced"
-            raise DataLoss(
-                f"{quoted(file.path)} was {how} or changed after it was listed", file=file.path
-            )
-        return data
+        raise _changed(file, "shortened")
 
     def _open(self, path: str, flags: int) -> int:
         return os.open(os.path.join(self._real_root, path), flags)
 
     def _contains(self, location: str) -> bool:
         return os.path.commonpath([self._real_root, location]) == self._real_root
+
+
+def _changed(file: File, how: str) -> DataLoss:
+    message = f"{quoted(file.path)} was {how} or changed after it was listed"
+    return DataLoss(message, file=file.path)
 
 
 def _entry(path: str, status: os.stat_result) -> File | Folder | None:

@@ -7,13 +7,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from obstore.exceptions import BaseError, GenericError
 from obstore.store import from_url
 
-from pipeline.errors import (
+from pipeline.native.jit import Bytes
+from pipeline.runtime.errors import (
     DataLoss,
     Error,
     InvalidArgument,
@@ -22,8 +23,7 @@ from pipeline.errors import (
     Unavailable,
     quoted,
 )
-from pipeline.limits import MIB
-from pipeline.native.jit import Bytes
+from pipeline.runtime.limits import MIB
 from pipeline.storage.base import File, Folder, join
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class ObjectStorage:
     """Credentials, region and endpoint come from each store's usual variables."""
 
     window = 64 * MIB
+    is_local = False
 
     def __init__(self, url: str) -> None:
         scheme, _, place = url.partition("://")
@@ -121,6 +122,9 @@ class ObjectStorage:
 
     def read_if_cached(self, file: File, offset: int, size: int) -> None:
         return None
+
+    def opened(self, file: File) -> NoReturn:
+        raise AssertionError("only a local file has a descriptor")
 
     async def _request(self, file: File, offset: int, size: int) -> "GetResult":
         response = await self._store.get_async(

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from pipeline.errors import InvalidArgument, NotFound, PermissionDenied, quoted
-from pipeline.limits import Limits
+from pipeline.runtime.errors import InvalidArgument, NotFound, PermissionDenied, quoted
+from pipeline.runtime.limits import Limits
 from pipeline.storage.base import File, Folder, Storage, join
 
 log = logging.getLogger("recordfeed")

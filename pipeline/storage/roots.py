@@ -3,10 +3,10 @@
 import os
 from importlib.util import find_spec
 
-from pipeline.errors import InvalidArgument, quoted
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.workers import Pool
 from pipeline.storage.base import Storage
 from pipeline.storage.local import LocalStorage
-from pipeline.workers import Pool
 
 _SCHEMES = ("s3", "gs", "az")
 

@@ -10,14 +10,15 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from pipeline.errors import Error, reportable
-from pipeline.limits import MIB
-from pipeline.memory import Allowance
 from pipeline.ordering.block import Block
 from pipeline.ordering.order import Position
 from pipeline.ordering.steps import Schedule, Sequencer
-from pipeline.reading.pool import ReaderPool, Resources
+from pipeline.reading.pool import ReaderPool
 from pipeline.reading.source import Source
+from pipeline.runtime.errors import Error, reportable
+from pipeline.runtime.limits import MIB
+from pipeline.runtime.memory import Allowance
+from pipeline.runtime.resources import Resources
 
 # How far apart, in bytes of records for each member, a group may drift and still share.
 WINDOW_A_MEMBER = 32 * MIB

@@ -1,41 +1,14 @@
 """The work that one thread does in one go: a rank's slices of a few steps, parsed and rendered."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.errors import Error, quoted, reportable
-from pipeline.limits import Limits
-from pipeline.memory import Allowance
+from pipeline.messages.base import Render
 from pipeline.ordering.block import Block, Step
-from pipeline.records import Unparsable
+from pipeline.runtime.errors import Error, quoted, reportable
+from pipeline.runtime.memory import Meter
 from pipeline.streaming.plan import StreamPlan
-from pipeline.tensors.types import Features
-
-Render = Callable[[Features], Any]
-
-
-class Meter:
-    """Admits a batch's allocations against the batch limit and against its owner's memory."""
-
-    def __init__(self, limits: Limits, memory: Allowance) -> None:
-        self._limits = limits
-        self._memory = memory
-        self._claimed = 0
-        self.total = 0
-        self.batch = 0
-
-    def __call__(self, size: int) -> None:
-        self.batch += size
-        self.total += size
-        if self.batch > self._limits.max_batch_bytes:
-            self._limits.check("max_batch_bytes", self.batch, "bytes to parse one batch")
-        if self.total > self._claimed:
-            self._claimed = self.total + (1 << 18)  # so that small steps seldom take the lock
-            self._memory.claim(self, self._claimed)
-
-    def release(self) -> None:
-        self._memory.release(self)
+from pipeline.tensors.records import Unparsable
 
 
 @dataclass(slots=True)
@@ -72,7 +45,7 @@ def _parse_step(
     while True:
         meter.batch = 0
         try:
-            features, outcome.size = plan.assembler.assemble(records, meter)
+            features, outcome.size = plan.parser.parse(records, meter)
             break
         except Unparsable as unparsable:
             faults = unparsable.faults
@@ -85,7 +58,7 @@ def _parse_step(
         records = records.without(faults)
         rows = [row for index, row in enumerate(rows) if index not in faults]
     meter.total += int(records.bounds[-1])  # the body may point into the records
-    outcome.body = render(features)
+    outcome.body = render(features, meter)
 
 
 def _located(fault: Error, plan: StreamPlan, block: Block, row: int) -> Error:

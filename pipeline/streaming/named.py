@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.errors import (
+from pipeline.options.queue import QueueOptions
+from pipeline.options.stream import StreamOptions
+from pipeline.runtime.errors import (
     Conflict,
     Error,
     NotFound,
@@ -17,10 +19,8 @@ from pipeline.errors import (
     quoted,
     reportable,
 )
-from pipeline.limits import Limits
-from pipeline.memory import Allowance, Budget
-from pipeline.options.queue import QueueOptions
-from pipeline.options.stream import StreamOptions
+from pipeline.runtime.limits import Limits
+from pipeline.runtime.memory import Allowance, Budget
 from pipeline.streaming.stream import Batch, Stream
 
 

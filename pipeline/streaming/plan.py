@@ -3,26 +3,26 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from pipeline.catalog import Catalog
-from pipeline.errors import Conflict
+from pipeline.catalog.catalog import Catalog
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering.cursor import Cursors
 from pipeline.ordering.order import RECORDS_A_TURN, Order, Position
 from pipeline.ordering.steps import Schedule
-from pipeline.parsing.inference import Survey, columns_for
-from pipeline.parsing.parser import Parser
+from pipeline.parsing.parser import ExampleParser
 from pipeline.reading.source import Source
-from pipeline.records import Assembler, RawRecords
+from pipeline.runtime.errors import Conflict
 from pipeline.snapshots.layout import Snapshot
-from pipeline.snapshots.survey import assembler_for
+from pipeline.snapshots.sampling import parser_for
 from pipeline.streaming.feed import FeedPlan
+from pipeline.survey.inference import Survey, columns_for
+from pipeline.tensors.records import Parser, RawRecords
 
 
 @dataclass(frozen=True)
 class StreamPlan:
     options: StreamOptions
     feed: FeedPlan
-    assembler: Assembler
+    parser: Parser
     cursors: Cursors
     start: Position
     first_index: int
@@ -41,8 +41,8 @@ async def plan_stream(
 
     def plan() -> StreamPlan:
         columns = options.parse or columns_for(options, survey, catalog.limits)
-        assembler = Parser(columns) if columns else RawRecords()
-        return plan_for(options, source, assembler, options.batch_size)
+        parser = ExampleParser(columns) if columns else RawRecords()
+        return plan_for(options, source, parser, options.batch_size)
 
     return await catalog.resources.compute.run(plan)
 
@@ -51,15 +51,13 @@ async def _plan_snapshot(
     options: StreamOptions, snapshot: Snapshot, catalog: Catalog
 ) -> StreamPlan:
     batched = snapshot.is_batched(options.batched)
-    assembler = await assembler_for(snapshot, batched, catalog.resources)
+    parser = await parser_for(snapshot, batched, catalog.resources)
     source = replace(snapshot.source, skipping=options.on_error == "skip")
     batch_size = 1 if batched else options.batch_size
-    return await catalog.resources.compute.run(plan_for, options, source, assembler, batch_size)
+    return await catalog.resources.compute.run(plan_for, options, source, parser, batch_size)
 
 
-def plan_for(
-    options: StreamOptions, source: Source, assembler: Assembler, batch_size: int
-) -> StreamPlan:
+def plan_for(options: StreamOptions, source: Source, parser: Parser, batch_size: int) -> StreamPlan:
     """Blocks for a time that grows with the number of files."""
     if options.num_shards > 1:
         source = replace(source, files=source.files[options.shard_index :: options.num_shards])
@@ -93,4 +91,4 @@ def plan_for(
     members = options.world_size * options.step_stride
     sharing_key = (source.identity, schedule, members) if members > 1 else None
     feed = FeedPlan(source, schedule, options.file_parallelism, members, sharing_key)
-    return StreamPlan(options, feed, assembler, cursors, start, index)
+    return StreamPlan(options, feed, parser, cursors, start, index)

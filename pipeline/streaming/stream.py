@@ -7,15 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pipeline.activity import Stopwatch
-from pipeline.errors import Error, reportable
-from pipeline.limits import MIB
-from pipeline.memory import Allowance
+from pipeline.messages.base import Render
 from pipeline.ordering.block import Block
 from pipeline.ordering.steps import log_skipped, too_many_errors
-from pipeline.reading.pool import Resources
+from pipeline.runtime.activity import Stopwatch
+from pipeline.runtime.errors import Error, reportable
+from pipeline.runtime.limits import MIB
+from pipeline.runtime.memory import Allowance, Meter
+from pipeline.runtime.resources import Resources
 from pipeline.streaming.feed import Follower
-from pipeline.streaming.job import Meter, Outcome, Render, run_job
+from pipeline.streaming.job import Outcome, run_job
 from pipeline.streaming.plan import StreamPlan
 
 _JOB_BYTES = 4 * MIB

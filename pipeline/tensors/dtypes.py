@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pipeline.errors import InvalidArgument, quoted
+from pipeline.runtime.errors import InvalidArgument, quoted
 
 # All of TensorFlow's common types, so that an unsupported one can be named.
 _ENUM = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import InvalidArgument, quoted
+from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.tensors.dtypes import BOOL, FLOAT32, INT64, STRING, DType, dtype_named
 from pipeline.tensors.proto import declared_bytes
 from pipeline.tensors.types import Shape, Strings, Tensor

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import InvalidArgument
+from pipeline.runtime.errors import InvalidArgument
 from pipeline.tensors.dtypes import BOOL, STRING, dtype_named
 from pipeline.tensors.types import Shape, Strings, Tensor, dtype_of, raw_bytes
 

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from pipeline.errors import InvalidArgument, TooLarge
-from pipeline.limits import Limits
 from pipeline.options.stream import StreamOptions
+from pipeline.runtime.errors import InvalidArgument, TooLarge
+from pipeline.runtime.limits import Limits
 from tests.support.http import error_of, ids_in
 from tests.support.records import example, write_ids, write_records
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import recordfeed
-from pipeline import protos
+from pipeline.tensors import protos
 from tests.support.features import exact
 from tests.support.records import example, write_records
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from app.offline import _root_of
-from pipeline.errors import InvalidArgument
+from pipeline.runtime.errors import InvalidArgument
 from tests.support.records import example, flip_bit, write_ids, write_records
 
 PROJECT = Path(__file__).parents[2]

@@ -132,7 +132,7 @@ assert not {{"torch", "tensorflow"}} & sys.modules.keys()
 
 OURS = """
 import recordfeed
-from pipeline.limits import Limits
+from pipeline.runtime.limits import Limits
 from pipeline.native.jit import load_kernels
 from pipeline.ops.parse import run_parse
 load_kernels()

@@ -10,12 +10,12 @@ from itertools import pairwise
 
 from google.protobuf.message import DecodeError
 
-from pipeline import protos
-from pipeline.errors import DataLoss, InvalidArgument
-from pipeline.limits import Limits
 from pipeline.options.features import FeatureOptions, columns_of
-from pipeline.parsing.parser import Parser
-from pipeline.records import Records, Unparsable
+from pipeline.parsing.parser import ExampleParser
+from pipeline.runtime.errors import DataLoss, InvalidArgument
+from pipeline.runtime.limits import Limits
+from pipeline.tensors import protos
+from pipeline.tensors.records import Records, Unparsable
 from pipeline.tensors.types import Padded, Ragged, Sparse, Strings
 from tests.fuzz.mutation import mutated
 from tests.support.records import varint
@@ -37,7 +37,7 @@ def one_round(rng):
     features, lists = _specs(rng, rng.randint(0, 3), False), _specs(rng, rng.randint(0, 2), True)
     features = features or ({} if lists else _specs(rng, 1, False))
     options = FeatureOptions.read({"features": features, "sequence_features": lists}, _LIMITS)
-    parser = Parser(columns_of(options.features, options.sequence_features, _LIMITS))
+    parser = ExampleParser(columns_of(options.features, options.sequence_features, _LIMITS))
     writer = _Writer(rng)
     originals = [writer.record(features, lists) for _ in range(40)]
     records = originals + [mutated(rng, record) for record in originals for _ in range(4)]
@@ -141,7 +141,7 @@ def _check(parser, features, lists, records):
     faults, kept = {}, list(range(len(records)))
     while True:
         try:
-            parsed, _ = parser.assemble(Records.of([records[n] for n in kept]), lambda size: None)
+            parsed, _ = parser.parse(Records.of([records[n] for n in kept]), lambda size: None)
             break
         except Unparsable as unparsable:
             assert unparsable.faults

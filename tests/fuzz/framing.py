@@ -4,10 +4,10 @@ import zlib
 
 import numpy as np
 
-from pipeline.errors import DataLoss, TooLarge
-from pipeline.limits import Limits
 from pipeline.reading.decoder import open_tfrecord
 from pipeline.reading.items import Chunk, Place
+from pipeline.runtime.errors import DataLoss, TooLarge
+from pipeline.runtime.limits import Limits
 from pipeline.storage.base import File
 from tests.fuzz.mutation import mutated
 from tests.support.records import frame, header_declaring

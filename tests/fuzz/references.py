@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.messages.json_format import tensors_json
 from pipeline.reading.kernels import checksum
 from pipeline.tensors.types import Strings
-from pipeline.wire.json_format import tensors_json
 from tests.support.engine import ids_of, stream
 from tests.support.order import epoch_order
 from tests.support.records import frame, write_ids

@@ -7,9 +7,9 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from pipeline.limits import Limits
 from pipeline.reading.decoder import open_tfrecord
 from pipeline.reading.items import Chunk, Place
+from pipeline.runtime.limits import Limits
 from pipeline.storage.base import File
 from tests.support.records import COMPRESSORS, frame, header_declaring
 

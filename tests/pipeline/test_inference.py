@@ -4,16 +4,16 @@ from collections import defaultdict
 
 import pytest
 
-from pipeline import sampling
-from pipeline.errors import DataLoss, InvalidArgument, TooLarge
-from pipeline.limits import Limits
 from pipeline.options.features import FeatureOptions
 from pipeline.parsing.index import entries_of
-from pipeline.parsing.inference import Survey, columns_for
-from pipeline.parsing.parser import Parser
-from pipeline.parsing.specless import contents_json, read_example
+from pipeline.parsing.parser import ExampleParser
 from pipeline.reading import pool
-from pipeline.records import Records
+from pipeline.runtime.errors import DataLoss, InvalidArgument, TooLarge
+from pipeline.runtime.limits import Limits
+from pipeline.survey import sampling
+from pipeline.survey.inference import Survey, columns_for
+from pipeline.survey.specless import contents_json, read_example
+from pipeline.tensors.records import Records
 from tests.support.engine import add_jitter, stream, with_engine
 from tests.support.records import (
     entry,
@@ -44,8 +44,8 @@ def specs(records, **options):
 
 def parsed(records):
     options = FeatureOptions.read({"features": "auto"}, Limits())
-    parser = Parser(columns_for(options, surveyed(records), Limits()))
-    return parser.assemble(Records.of(records), lambda _: None)[0]
+    parser = ExampleParser(columns_for(options, surveyed(records), Limits()))
+    return parser.parse(Records.of(records), lambda _: None)[0]
 
 
 def survey_in(root, jitter=False):
@@ -220,10 +220,8 @@ def test_inferred_specs_fit_the_records_that_they_came_from(seed):
     records = [example(id=[1]) + random_record(rng) for _ in range(rng.randint(1, 3))]
     survey = surveyed(records)
     options = FeatureOptions.read(survey.all_specs(), Limits())
-    parser = Parser(columns_for(options, survey, Limits()))
-    assert parser.assemble(Records.of(records), lambda _: None)[0]["id"].tolist() == [1] * len(
-        records
-    )
+    parser = ExampleParser(columns_for(options, survey, Limits()))
+    assert parser.parse(Records.of(records), lambda _: None)[0]["id"].tolist() == [1] * len(records)
 
 
 def test_past_the_sample_size_the_starts_of_spaced_files_are_read(tmp_path, monkeypatch):

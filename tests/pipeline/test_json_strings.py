@@ -9,8 +9,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pipeline.messages.json_format import tensors_json
 from pipeline.tensors.types import Features, Strings
-from pipeline.wire.json_format import tensors_json
 
 
 def spelled(data):

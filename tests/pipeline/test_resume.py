@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.errors import Conflict, Error, InvalidArgument
 from pipeline.ordering import epoch
+from pipeline.runtime.errors import Conflict, Error, InvalidArgument
 from tests.pipeline.test_order import file_sizes, order_options
 from tests.support.engine import drain, ids_of, stream, with_engine
 from tests.support.order import epoch_order

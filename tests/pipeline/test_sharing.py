@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from pipeline.errors import NotFound
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering import steps
+from pipeline.runtime.errors import NotFound
 from pipeline.streaming import feed, stream
 from tests.support.engine import ID_OPTIONS, drain, ids_of, with_engine
 from tests.support.records import write_ids

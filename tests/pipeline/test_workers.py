@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pipeline.workers import usable_cpus
+from pipeline.runtime.machine import usable_cpus
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,17 @@ import shutil
 
 import pytest
 
-from pipeline.errors import DataLoss, Error, InvalidArgument, NotFound, PermissionDenied, TooLarge
-from pipeline.limits import Limits
 from pipeline.reading import pool
-from pipeline.snapshots import survey
+from pipeline.runtime.errors import (
+    DataLoss,
+    Error,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    TooLarge,
+)
+from pipeline.runtime.limits import Limits
+from pipeline.snapshots import sampling
 from pipeline.snapshots.messages import Metadata
 from tests.support.records import flip_bit
 from tests.support.snapshots import FIXTURES, copied, data_files, expected, features_of, read
@@ -80,7 +87,7 @@ def test_only_members_whose_shapes_vary_become_ragged():
 
 
 def test_an_element_unlike_the_sample_is_an_error_that_says_what_to_do(monkeypatch):
-    monkeypatch.setattr(survey, "_SAMPLE_BYTES", 0)
+    monkeypatch.setattr(sampling, "_SAMPLE_BYTES", 0)
     with pytest.raises(InvalidArgument, match=r"record 2 .* member '0' is not dense.*`batched`"):
         read(FIXTURES, snapshot_path="legacy_gzip_batched")
 

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from pipeline.errors import InvalidArgument
+from pipeline.messages.json_format import tensors_json
+from pipeline.runtime.errors import InvalidArgument
 from pipeline.tensors.types import Strings
-from pipeline.wire.json_format import tensors_json
 from tests.support.records import write_ids
 from tests.support.snapshots import (
     EVERY_KIND,

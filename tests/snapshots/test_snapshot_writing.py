@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pipeline.errors import Conflict, InvalidArgument, NotFound
+from pipeline.runtime.errors import Conflict, InvalidArgument, NotFound
 from pipeline.snapshots.messages import SnapshotTensorMetadata
 from tests.support.records import example, write_ids, write_records
 from tests.support.snapshots import (

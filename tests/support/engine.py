@@ -5,8 +5,8 @@ import random
 from contextlib import closing
 
 from pipeline.engine import Engine
-from pipeline.limits import Limits
 from pipeline.options.stream import StreamOptions
+from pipeline.runtime.limits import Limits
 
 ID_OPTIONS = {"file_pattern": ".", "num_epochs": 1, "features": {"id": "int64"}}
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.messages.json_format import JsonFormat
 from pipeline.options.stream import StreamOptions
-from pipeline.snapshots.options import WriteOptions
-from pipeline.snapshots.writer import Writer
-from pipeline.wire.json_format import tensors_json
+from pipeline.saving.options import WriteOptions
+from pipeline.saving.writer import Writer
 from tests.support.engine import with_engine
 from tests.support.records import example, write_records
 
@@ -69,7 +69,7 @@ async def drained(engine, **options):
     """Each batch's fields, with its `features` as on the wire."""
     options = StreamOptions.read({"num_epochs": 1, "shuffle": False} | options, engine.limits)
     found = []
-    with closing(await engine.open_stream(options, tensors_json)) as stream:
+    with closing(await engine.open_stream(options, JsonFormat().render)) as stream:
         while batches := await stream.next():
             found += [batch.fields | {"features": json.loads(batch.body)} for batch in batches]
     return found

@@ -4,12 +4,12 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.errors import InvalidArgument, quoted
-from pipeline.limits import Limits
 from pipeline.options.features import FeatureOptions, Inferred, columns_of
-from pipeline.parsing.census import Census, Seen
 from pipeline.parsing.columns import Column
-from pipeline.parsing.specless import SECTIONS
+from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.runtime.limits import Limits
+from pipeline.survey.census import Census, Seen
+from pipeline.survey.specless import SECTIONS
 
 Specs = dict[str, dict[str, Any]]
 """`features` and `sequence_features`, as JSON."""

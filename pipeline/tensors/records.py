@@ -6,8 +6,8 @@ from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
-from pipeline.errors import Error
 from pipeline.native.jit import PADDING, Bytes, Ints
+from pipeline.runtime.errors import Error
 from pipeline.tensors.types import Features, Strings, splits_of
 
 Admit: TypeAlias = Callable[[int], None]
@@ -20,6 +20,7 @@ class Records:
 
     data: Bytes
     bounds: Ints
+    seeds: Ints | None = None  # one for each record, if the parser makes random choices
 
     @classmethod
     def of(cls, records: Sequence[bytes]) -> Self:
@@ -41,11 +42,12 @@ class Records:
             pieces += [self.data[at : self.bounds[index]].data, memoryview(replacements[index])]
             sizes[index], at = len(replacements[index]), self.bounds[index + 1]
         data = b"".join([*pieces, self.data[at : self.bounds[-1]].data, bytes(PADDING)])
-        return Records(np.frombuffer(data, np.uint8), splits_of(sizes))
+        return Records(np.frombuffer(data, np.uint8), splits_of(sizes), self.seeds)
 
     def without(self, indexes: Collection[int]) -> "Records":
         emptied = self.replacing(dict.fromkeys(indexes, b""))
-        return Records(emptied.data, np.delete(emptied.bounds, list(indexes)))
+        seeds = None if self.seeds is None else np.delete(self.seeds, list(indexes))
+        return Records(emptied.data, np.delete(emptied.bounds, list(indexes)), seeds)
 
 
 class Unparsable(Exception):
@@ -55,13 +57,13 @@ class Unparsable(Exception):
         self.faults = faults
 
 
-class Assembler(Protocol):
+class Parser(Protocol):
     """Makes batches from records. Many threads call one at once."""
 
-    def assemble(self, records: Records, admit: Admit) -> tuple[Features, int]:
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         """The batch's features and its `size`. Raises Unparsable."""
 
 
 class RawRecords:
-    def assemble(self, records: Records, admit: Admit) -> tuple[Features, int]:
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         return Features({"records": records.as_strings()}), len(records)

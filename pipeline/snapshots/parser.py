@@ -7,14 +7,14 @@ from typing import cast
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error, InvalidArgument, quoted
-from pipeline.records import Admit, Records, Unparsable
+from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, quoted
 from pipeline.snapshots.components import Components, Locator
 from pipeline.snapshots.members import Member, Value, member_of
 from pipeline.snapshots.source import SnapshotSource
 from pipeline.snapshots.stacking import joined, stack_flat, stack_ragged, stack_sparse
 from pipeline.snapshots.variants import value_from_variants
 from pipeline.tensors.dtypes import STRING, DType
+from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import (
     Array,
     Feature,
@@ -30,7 +30,7 @@ from pipeline.tensors.types import (
 )
 
 
-class ElementAssembler:
+class ElementParser:
     """With `batched`, a batch is one element as stored; otherwise its elements are stacked.
 
     `kinds` gives the features of the stream that was written, if that is known.
@@ -79,7 +79,7 @@ class ElementAssembler:
         self._row_columns = np.array([self._locator.columns[i] + 1 for i in in_slabs], np.int64)
         self._check_names()
 
-    def assemble(self, records: Records, admit: Admit) -> tuple[Features, int]:
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         if not len(records):
             return self._empty(), 0
         found = self._locator.locate(records, admit)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import orjson
 
+from pipeline.messages.json_format import tensors_json
 from pipeline.parsing.index import entries_of, read_message
-from pipeline.records import Records
+from pipeline.tensors.records import Records
 from pipeline.tensors.types import Tensor
-from pipeline.wire.json_format import tensors_json
 
 SECTIONS = {"features": False, "sequence_features": True}
 

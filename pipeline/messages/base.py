@@ -1,12 +1,16 @@
 """What the two formats have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import Features
 
 Piece: TypeAlias = bytes | memoryview
 """A message is a list of these, so that large tensors are not copied just to be joined."""
+
+Render: TypeAlias = Callable[[Features, Admit], Any]
+"""Gives a batch's body, on a worker thread."""
 
 
 class Format(Protocol):
@@ -14,7 +18,7 @@ class Format(Protocol):
     stream_media_type: str
     media_type: str
 
-    def render(self, features: Features) -> Any:
+    def render(self, features: Features, admit: Admit) -> Any:
         """The costly part of a batch message, done on a worker thread."""
 
     def message(self, fields: Mapping[str, Any], body: Any = None) -> list[Piece]:

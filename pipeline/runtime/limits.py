@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ByteSize, Field
 
-from pipeline.errors import TooLarge
+from pipeline.runtime.errors import TooLarge
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 # The parser packs a position inside one batch into 31 bits.
@@ -34,6 +34,9 @@ class Limits(BaseModel):
         default=ByteSize(64 * MIB),
         gt=0,
         description="One declared shape, and all the tensors that one request declares.",
+    )
+    max_image_pixels: int = Field(
+        default=100_000_000, gt=0, description="Pixels in one image that is decoded."
     )
     max_features: int = Field(default=10_000, gt=0, description="Features in one request.")
     max_files: int = Field(default=1_000_000, gt=0, description="Files that one pattern matches.")

@@ -6,33 +6,31 @@ from dataclasses import replace
 
 import numpy as np
 
-from pipeline.errors import DataLoss, Error
-from pipeline.limits import MIB
 from pipeline.reading.items import Chunk
-from pipeline.reading.pool import Resources
 from pipeline.reading.scan import Scan
-from pipeline.records import Records, Unparsable
-from pipeline.snapshots.assembler import ElementAssembler
+from pipeline.runtime.errors import DataLoss, Error
+from pipeline.runtime.limits import MIB
+from pipeline.runtime.resources import Resources
 from pipeline.snapshots.components import Components, Locator
 from pipeline.snapshots.layout import Snapshot
 from pipeline.snapshots.members import VARIANT, Member, dtype_numbered, member_of
+from pipeline.snapshots.parser import ElementParser
 from pipeline.snapshots.source import SnapshotSource
 from pipeline.snapshots.variants import value_from_variants
 from pipeline.tensors.dtypes import INT64
+from pipeline.tensors.records import Records, Unparsable
 
 _SAMPLE_BYTES, _SAMPLE_FILES = 32 * MIB, 16
 
 
-async def assembler_for(
-    snapshot: Snapshot, batched: bool, resources: Resources
-) -> ElementAssembler:
+async def parser_for(snapshot: Snapshot, batched: bool, resources: Resources) -> ElementParser:
     members = snapshot.members or [_unknown(*each) for each in enumerate(snapshot.dtypes)]
     sampled = not snapshot.members or not (batched or all(m.shape is not None for m in members))
     if sampled:
         members = await _Survey(snapshot.source, members, batched).run(resources)
     kinds = snapshot.summary.features if snapshot.summary else {}
     arguments = snapshot.source, members, sampled, batched, kinds
-    return await resources.compute.run(ElementAssembler, *arguments)
+    return await resources.compute.run(ElementParser, *arguments)
 
 
 def _unknown(position: int, dtype: int) -> Member:

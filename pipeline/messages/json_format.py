@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from pipeline.messages import kernels
+from pipeline.messages.base import Piece
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import (
     Array,
     Features,
@@ -17,8 +20,6 @@ from pipeline.tensors.types import (
     Tensor,
     dtype_of,
 )
-from pipeline.wire import kernels
-from pipeline.wire.base import Piece
 
 _NOT_FINITE = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 # JSON allows these in a string, but httpx's `iter_lines` and its like would end the line there.
@@ -89,7 +90,7 @@ class JsonFormat:
     stream_media_type = "application/x-ndjson"
     media_type = "application/json"
 
-    def render(self, features: Features) -> bytes:
+    def render(self, features: Features, admit: Admit) -> bytes:
         return tensors_json(features)
 
     def message(self, fields: Mapping[str, Any], body: bytes | None = None) -> list[Piece]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from pipeline.wire.base import Format
-from pipeline.wire.json_format import JsonFormat
-from pipeline.wire.safetensors_format import SafetensorsFormat
+from pipeline.messages.base import Format
+from pipeline.messages.json_format import JsonFormat
+from pipeline.messages.safetensors_format import SafetensorsFormat
 
 FORMATS: dict[str, Callable[[], Format]] = {"json": JsonFormat, "safetensors": SafetensorsFormat}

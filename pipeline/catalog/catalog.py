@@ -6,14 +6,15 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from pipeline.limits import Limits
-from pipeline.parsing.inference import Survey
+from pipeline.reading.finding import find_files
 from pipeline.reading.items import Chunk, Damage
-from pipeline.reading.pool import Resources
 from pipeline.reading.scan import Scan
-from pipeline.reading.source import Source, find_files
-from pipeline.sampling import survey_of
+from pipeline.reading.source import Source
+from pipeline.runtime.limits import Limits
+from pipeline.runtime.resources import Resources
 from pipeline.storage.base import Storage
+from pipeline.survey.inference import Survey
+from pipeline.survey.sampling import survey_of
 
 Value = TypeVar("Value")
 
@@ -42,8 +43,8 @@ class Catalog:
         self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     async def source(self, pattern: str | Sequence[str], compression_type: str = "") -> Source:
-        files = await find_files(self.storage, pattern, self.limits, self.resources.disk)
-        return Source(self.storage, files, self.limits, compression_type)
+        listing = await find_files(self.storage, pattern, self.limits, self.resources.disk)
+        return Source(self.storage, listing.files, self.limits, compression_type)
 
     def known_counts(self, source: Source) -> list[int | None]:
         """What `count` remembers, without reading."""

@@ -2,8 +2,8 @@
 
 import threading
 
-from pipeline.errors import ResourceExhausted
-from pipeline.limits import MIB
+from pipeline.runtime.errors import ResourceExhausted
+from pipeline.runtime.limits import MIB, Limits
 
 
 class Budget:
@@ -69,3 +69,26 @@ class Allowance:
             self._budget.reserved -= self.reserved
             self.reserved = 0
             self._claims.clear()
+
+
+class Meter:
+    """Admits a batch's allocations against the batch limit and against its owner's memory."""
+
+    def __init__(self, limits: Limits, memory: Allowance) -> None:
+        self._limits = limits
+        self._memory = memory
+        self._claimed = 0
+        self.total = 0
+        self.batch = 0
+
+    def __call__(self, size: int) -> None:
+        self.batch += size
+        self.total += size
+        if self.batch > self._limits.max_batch_bytes:
+            self._limits.check("max_batch_bytes", self.batch, "bytes to parse one batch")
+        if self.total > self._claimed:
+            self._claimed = self.total + (1 << 18)  # so that small steps seldom take the lock
+            self._memory.claim(self, self._claimed)
+
+    def release(self) -> None:
+        self._memory.release(self)

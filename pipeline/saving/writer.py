@@ -10,11 +10,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
 
-from pipeline.errors import InvalidArgument
+from pipeline.messages.base import Render
 from pipeline.options.stream import StreamOptions
-from pipeline.reading.pool import Resources
-from pipeline.records import Records
-from pipeline.snapshots.draft import Draft
+from pipeline.runtime.errors import InvalidArgument
+from pipeline.runtime.resources import Resources
+from pipeline.saving.draft import Draft
+from pipeline.saving.options import WriteOptions
 from pipeline.snapshots.encoding import Outline, encode, outline_of
 from pipeline.snapshots.members import Member, spec_of
 from pipeline.snapshots.messages import (
@@ -25,9 +26,8 @@ from pipeline.snapshots.messages import (
     Summary,
     TensorSummary,
 )
-from pipeline.snapshots.options import WriteOptions
-from pipeline.streaming.job import Render
 from pipeline.streaming.stream import Stream
+from pipeline.tensors.records import Admit, Records
 from pipeline.tensors.types import Features
 
 OpenStream = Callable[[StreamOptions, Render], Awaitable[Stream]]
@@ -72,13 +72,13 @@ class Writer:
                     progress()
             summary.skipped, summary.dropped = stream.skipped, stream.dropped
             if not summary.batches:
-                nothing, _ = stream.plan.assembler.assemble(Records.of([]), lambda _: None)
+                nothing, _ = stream.plan.parser.parse(Records.of([]), lambda _: None)
                 self._note(outline_of(nothing))
             await self._disk.run(self._draft.publish, self._small_files())
         finally:
             await self._disk.run(self._draft.discard)
 
-    def _render(self, features: Features) -> tuple[Outline, bytes]:
+    def _render(self, features: Features, admit: Admit) -> tuple[Outline, bytes]:
         features = Features(dict(features))  # each is looked up several times
         request = self._request
         return outline_of(features), encode(features, request.version, request.compression)

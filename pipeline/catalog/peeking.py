@@ -3,14 +3,14 @@
 from collections.abc import AsyncGenerator
 from contextlib import closing
 
-from pipeline.catalog import Catalog
-from pipeline.limits import KIB
-from pipeline.memory import Allowance
-from pipeline.parsing.specless import contents_json
+from pipeline.catalog.catalog import Catalog
+from pipeline.messages.json_format import plain_json
 from pipeline.reading.items import Chunk
 from pipeline.reading.scan import Scan
 from pipeline.reading.source import Source
-from pipeline.wire.json_format import plain_json
+from pipeline.runtime.limits import KIB
+from pipeline.runtime.memory import Allowance
+from pipeline.survey.specless import contents_json
 
 _STORED_BYTES_A_PIECE = 256 * KIB
 _GROWTH = 24  # a one-byte integer is eight in protobuf, eight in an array, and then text

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.limits import Limits
 from pipeline.native.jit import Ints, Table
-from pipeline.parsing import census_kernels
-from pipeline.parsing.census_kernels import MAX_LEN, MIN_LEN, TALLY_COLUMNS
 from pipeline.parsing.columns import KIND_TAGS
 from pipeline.parsing.index import KeyIndex, entries_of, read_message
-from pipeline.parsing.specless import read_example
-from pipeline.parsing.wire_kernels import BAD
-from pipeline.records import Records
+from pipeline.parsing.protobuf_kernels import BAD
+from pipeline.runtime.limits import Limits
+from pipeline.survey import census_kernels
+from pipeline.survey.census_kernels import MAX_LEN, MIN_LEN, TALLY_COLUMNS
+from pipeline.survey.specless import read_example
+from pipeline.tensors.records import Records
 
 _MOST_CELLS = 1 << 20
 _UNSET = np.iinfo(np.int64).max

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from pipeline.errors import (
+from pipeline.runtime.errors import (
     Conflict,
     Error,
     InvalidArgument,

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from pipeline.errors import Error
-from pipeline.limits import MIB
-from pipeline.parsing.inference import Survey
 from pipeline.reading.items import Chunk, Damage
-from pipeline.reading.pool import Resources
 from pipeline.reading.scan import Scan
 from pipeline.reading.source import Source
-from pipeline.records import Records
+from pipeline.runtime.errors import Error
+from pipeline.runtime.limits import MIB
+from pipeline.runtime.resources import Resources
+from pipeline.survey.inference import Survey
+from pipeline.tensors.records import Records
 
 SAMPLE_BYTES = 256 * MIB
 _LEAST_FROM_A_FILE = MIB

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.catalog import Catalog
-from pipeline.errors import Conflict, Error, InvalidArgument, NotFound, quoted, reportable
+from pipeline.catalog.catalog import Catalog
 from pipeline.options.stream import SourceOptions
-from pipeline.snapshots.draft import explained, remove, remove_leftovers
+from pipeline.runtime.errors import Conflict, Error, InvalidArgument, NotFound, quoted, reportable
+from pipeline.saving.draft import explained, remove, remove_leftovers
+from pipeline.saving.options import Named, SnapshotOptions
+from pipeline.saving.writer import OpenStream, Writer
 from pipeline.snapshots.layout import Finder, Snapshot, read_summary
 from pipeline.snapshots.messages import SUMMARY_FILE, Summary
-from pipeline.snapshots.options import Named, SnapshotOptions
-from pipeline.snapshots.writer import OpenStream, Writer
 from pipeline.storage.local import LocalStorage
 from pipeline.storage.patterns import clean_path
 from pipeline.streaming.stream import Stream

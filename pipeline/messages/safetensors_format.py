@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from pipeline.messages.base import Piece
+from pipeline.messages.json_format import plain_json
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import (
     Features,
     Slab,
@@ -15,8 +18,6 @@ from pipeline.tensors.types import (
     parts_of,
     raw_bytes,
 )
-from pipeline.wire.base import Piece
-from pipeline.wire.json_format import plain_json
 
 _CACHED_HEADERS = 4
 
@@ -70,7 +71,7 @@ class SafetensorsFormat:
     def __init__(self) -> None:
         self._layout: tuple[object, bytes] = (None, b"")
 
-    def render(self, features: Features) -> Body:
+    def render(self, features: Features, admit: Admit) -> Body:
         entries, pieces, start = [self._layout_field(features)], [], 0
         # Widest first: the format allows no gaps, and this keeps every tensor aligned.
         for owner, array in sorted(

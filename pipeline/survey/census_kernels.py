@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pipeline.native.intrinsics import load8
 from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
-from pipeline.parsing.wire_kernels import (
+from pipeline.parsing.protobuf_kernels import (
     BAD,
     BYTES_LIST,
     FIELD_1,

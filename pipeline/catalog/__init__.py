@@ -1,0 +1,1 @@
+"""What a server knows of the files under ROOT, and keeps until they change."""

@@ -1,0 +1,71 @@
+"""One task group for all that outlives the call which starts it: feeds, readers and pumps."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import Context, copy_context
+from typing import TypeAlias
+
+import anyio
+
+from pipeline.runtime.errors import reportable
+
+Work: TypeAlias = Callable[[], Awaitable[object]]
+
+
+class Tasks:
+    """The group lives in a task of its own, since not every ASGI host runs a lifespan."""
+
+    def __init__(self) -> None:
+        self._send, self._receive = anyio.create_memory_object_stream[
+            tuple[Work, anyio.CancelScope, Context]
+        ](math.inf)
+        self._host: asyncio.Task[None] | None = None
+
+    def start(self, work: Work) -> anyio.CancelScope:
+        """Cancel the scope to end the work. It may then never begin, so it must own nothing yet."""
+        self._host = self._host or asyncio.create_task(self._run_all(), context=Context())
+        scope = anyio.CancelScope()
+        self._send.send_nowait((work, scope, copy_context()))
+        return scope
+
+    async def aclose(self) -> None:
+        """Cancels whatever still runs, and waits for it."""
+        self._send.close()
+        if self._host:
+            with anyio.CancelScope(shield=True):
+                await self._host
+        self._receive.close()
+
+    async def _run_all(self) -> None:
+        async with anyio.create_task_group() as group:
+            async for work, scope, context in self._receive:
+                context.run(group.start_soon, _run, work, scope)
+                del work, scope, context  # or the last one's buffers would outlive it
+            group.cancel_scope.cancel()
+
+
+async def _run(work: Work, scope: anyio.CancelScope) -> None:
+    """One task's fault is logged, and must not cancel every other stream."""
+    with scope:
+        try:
+            if not scope.cancel_called:
+                await work()
+        except Exception as failure:
+            reportable(failure)
+
+
+class Signal:
+    """An event that can happen again. Whoever wakes looks afresh at what it waits for."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()

@@ -1,0 +1,144 @@
+"""Thread pools, and the sharing of one heavy call among a pool's threads."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar, TypeVarTuple
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+_IDLE_SECONDS = 5
+_this_thread = threading.local()
+
+
+class Pool:
+    """Threads start as they are needed, and end when they have long had nothing to do.
+
+    A hop costs less than anyio's or an executor's, and a thread that is stuck on a dead disk does
+    not keep the process from exiting.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self.size = size
+        self._name = name
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = self._busiest = 0
+        self._retiring = False
+
+    def run(
+        self, function: Callable[[*Arguments], Result], *arguments: *Arguments
+    ) -> asyncio.Future[Result]:
+        """Cancelling the future abandons the call, so keep each call short."""
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self._submit(partial(_settle, future, function, arguments))
+        if not self._retiring:
+            self._retiring = True
+            loop.call_later(_IDLE_SECONDS, self._retire_idle_threads)
+        return future
+
+    def close(self) -> None:
+        self._keep(0)
+
+    def _submit(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+        with self._lock:
+            self._unfinished += 1
+            self._busiest = max(self._busiest, self._unfinished)
+            if self._threads < min(self._unfinished, self.size):
+                self._threads += 1
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+
+    def _retire_idle_threads(self) -> None:
+        self._keep(self._busiest)
+        self._busiest = self._unfinished
+        self._retiring = bool(self._threads)
+        if self._retiring:
+            asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire_idle_threads)
+
+    def _keep(self, threads: int) -> None:
+        with self._lock:
+            while self._threads > threads:
+                self._threads -= 1
+                self._calls.put(None)
+
+    def _work(self) -> None:
+        _this_thread.pool = self
+        while call := self._calls.get():
+            call()
+            del call  # so that an idle thread holds on to nothing
+            with self._lock:
+                self._unfinished -= 1
+
+
+def _settle(future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+    result = failure = None
+    try:
+        if not future.cancelled():
+            result = function(*arguments)
+    except BaseException as error:
+        failure = _ordinary(error)
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
+    del future, failure  # a failure refers to this frame, which must not refer back
+
+
+def _ordinary(error: BaseException) -> Exception:
+    """A future refuses StopIteration, and the likes of SystemExit would stop the event loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"a worker thread raised {error!r}").with_traceback(error.__traceback__)
+
+
+def _finish(future: asyncio.Future[Any], result: Any, failure: Exception | None) -> None:
+    if not future.cancelled():
+        future.set_exception(failure) if failure else future.set_result(result)
+
+
+def share(work: Callable[[int], None], count: int) -> None:
+    """Call `work` with each number below `count`, here and on this pool's other threads.
+
+    The caller waits only for numbers that another thread has begun, so a busy pool cannot
+    deadlock. The first failure is raised once those are done.
+    """
+    shared = _Shared(work, count)
+    if pool := getattr(_this_thread, "pool", None):
+        for _ in range(min(count, pool.size) - 1):
+            pool._submit(shared.take_part)
+    shared.take_part()
+    shared.finish()
+
+
+class _Shared:
+    def __init__(self, work: Callable[[int], None], count: int) -> None:
+        self._work = work
+        self._numbers = iter(range(count))
+        self._failures: list[Exception] = []
+        self._threads = 0
+        self._left = threading.Condition()
+
+    def take_part(self) -> None:
+        with self._left:
+            self._threads += 1
+        try:
+            while not self._failures and (number := next(self._numbers, None)) is not None:
+                self._work(number)
+        except BaseException as error:
+            self._failures.append(_ordinary(error))
+        with self._left:
+            self._threads -= 1
+            self._left.notify()
+
+    def finish(self) -> None:
+        with self._left:
+            self._left.wait_for(lambda: not self._threads)
+            self._numbers = iter(range(0))
+            del self._work  # a call that is still queued must not keep the batch alive
+        if self._failures:
+            del self._failures[1:]
+            raise self._failures.pop()

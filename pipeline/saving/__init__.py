@@ -1,0 +1,1 @@
+"""Writes streams as snapshots, and keeps those under names."""

@@ -1,0 +1,1 @@
+"""Chooses records, by their places or by what they hold."""

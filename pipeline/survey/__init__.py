@@ -1,0 +1,1 @@
+"""What a sample of the records holds, and the feature specs that follow from it."""
