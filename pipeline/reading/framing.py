@@ -73,9 +73,10 @@ class Framer:
                 self._advance(int(bounds[count]) - at, count)
                 at = int(bounds[count])
             if stop == kernels.BAD_PAYLOAD:
-                items.append(self._damage("the record's checksum is wrong"))
-                self._advance(HEADER + length + FOOTER, 1)
-                at += HEADER + length + FOOTER
+                size = HEADER + length + FOOTER
+                items.append(self._damage("the record's checksum is wrong", size))
+                self._advance(size, 1)
+                at += size
             elif stop == kernels.BAD_LENGTH:
                 items.append(self.lose_rest("the checksum of the record's length is wrong"))
                 return
@@ -102,9 +103,9 @@ class Framer:
     def _advance(self, size: int, records: int) -> None:
         self.place = Place(self.place.offset + size, self.place.number + records)
 
-    def _damage(self, reason: str) -> Damage:
+    def _damage(self, reason: str, size: int = 0) -> Damage:
         offset, number = self.place
         if self.broken and offset == 0 and "cannot hold" not in reason:
             reason = f"not TFRecord, or damaged at its very start: {reason}"
         message = f"{quoted(self._path)}, record {number} at offset {offset}: {reason}"
-        return Damage(DataLoss(message, file=self._path, record=number, offset=offset))
+        return Damage(DataLoss(message, file=self._path, record=number, offset=offset), size)

@@ -58,6 +58,7 @@ class Damage:
     """A fault in the file's contents, in its place among the records."""
 
     error: Error
+    size: int = 0  # of the one record that is lost, frame included; 0 if the rest of the file is
 
     @property
     def skippable(self) -> bool:
