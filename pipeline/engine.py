@@ -1,6 +1,5 @@
 """Owns what a server's streams share: threads, memory, storage, feeds and counts."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Hashable
@@ -50,7 +49,7 @@ class Engine:
         )
         storage = open_storage(root, self.resources.disk, follow_symlinks)
         self.catalog = Catalog(storage, limits, self.resources)
-        self.named = NamedStreams(self.open_stream, self.resources.budget, limits)
+        self.named = NamedStreams(self.open_stream, self.resources, limits)
         self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)
         self.streams: dict[Stream, int] = {}  # each with its number in the log
         self.feeds: dict[Hashable, list[Feed]] = {}
@@ -59,11 +58,9 @@ class Engine:
 
     async def __aenter__(self) -> Self:
         await self.snapshots.tidy()
-        self._expiry = asyncio.create_task(self.named.expire_idle())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._expiry.cancel()
         self.stop()
         await self.snapshots.close()
         for stream in list(self.streams):

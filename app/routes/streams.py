@@ -1,5 +1,6 @@
 """Named streams."""
 
+import math
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -68,17 +69,18 @@ async def next_batch(name: str, request: Request) -> Response:
     """One batch: at most once or, with `consumer`, at least once."""
     engine = engine_of(request)
     options, named = NextOptions.read(read_query(request), engine.limits), engine.named[name]
-    lease, consumer = named.options.lease_seconds, options.consumer or None
     if options.ack is not None:
-        if consumer is None or not named.was_handed_out(options.ack):
+        if not options.consumer or not named.was_handed_out(options.ack):
             message = "ack needs a consumer, and the index of a batch that was handed out"
             raise InvalidArgument(message, option="ack")
         named.acknowledge(options.ack)
-    batch = await while_connected(
-        request, named.take(consumer, lease, _PATIENCE_SECONDS, again=True)
-    )
+    holder = options.consumer or object()
+    seconds = named.options.lease_seconds if options.consumer else math.inf
+    batch = await while_connected(request, named.take(holder, seconds, _PATIENCE_SECONDS, True))
     if batch is None:
         return Response(status_code=204)
+    if not options.consumer:
+        named.acknowledge(batch.fields["index"])
     encoding = FORMATS[options.format or named.options.format]()
     body = await engine.resources.compute.run(
         lambda: b"".join(

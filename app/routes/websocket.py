@@ -90,13 +90,13 @@ async def _share(engine: Engine, join: _Join, encoding: Format, sink: _SocketSin
     sink.on_ack = named.acknowledge
     named.connections += 1
     try:
-        while batch := await named.take(sink, named.options.lease_seconds, patience=None):
+        while batch := await named.take(sink, named.options.lease_seconds):
             body = await engine.resources.compute.run(encoding.render, batch.body, lambda _: None)
             await send_batches(engine, sink, encoding, [(batch.fields, body)])
             counts["batches"] += 1
             counts["records"] += batch.fields["size"]
             await sink.room_for(1)
-        await sink.send(encoding, [(None, encoding.message(named.stream.end_fields() | counts))])
+        await sink.send(encoding, [(None, encoding.message(named.end_fields(sink) | counts))])
     finally:
         named.connections -= 1
         named.release(sink)

@@ -88,7 +88,7 @@ class SafetensorsFormat:
 
     def message(self, fields: Mapping[str, Any], body: Body | None = None) -> list[Piece]:
         texts = {
-            name: plain_json(value).decode() if isinstance(value, dict) else str(value)
+            name: plain_json(value).decode() if isinstance(value, dict | list) else str(value)
             for name, value in fields.items()
         }
         rest, pieces = body or (b"}", [])

@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr
@@ -55,4 +55,10 @@ class QueueOptions(StreamOptions):
 def _spelled_out(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist()
-    return value.name if isinstance(value, DType) else vars(value)
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, DType):
+        return value.name
+    return value.canonical if hasattr(value, "canonical") else vars(value)

@@ -1,12 +1,12 @@
 """Named streams: one queue of batches that many consumers share."""
 
-import asyncio
+import math
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
-from dataclasses import dataclass
+from time import monotonic
 from typing import Any
+
+import anyio
 
 from pipeline.options.queue import QueueOptions
 from pipeline.options.stream import StreamOptions
@@ -20,149 +20,178 @@ from pipeline.runtime.errors import (
     reportable,
 )
 from pipeline.runtime.limits import Limits
-from pipeline.runtime.memory import Allowance, Budget
+from pipeline.runtime.resources import Resources
+from pipeline.runtime.tasks import Signal
+from pipeline.streaming.leases import Leases
 from pipeline.streaming.stream import Batch, Stream
 
-
-@dataclass
-class _Pending:
-    batch: Batch
-    cursor_before: str
-    holder: Hashable | None = None
-    deadline: float = 0
+OpenStream = Callable[[StreamOptions], Awaitable[Stream]]
 
 
 class NamedStream:
-    """Holds each batch from when the stream yields it until it is known to be delivered."""
+    """Fetches batches as consumers ask for them, and goes on from its cursor after a setback."""
 
-    def __init__(self, name: str, options: QueueOptions, stream: Stream, budget: Budget) -> None:
+    def __init__(
+        self,
+        name: str,
+        options: QueueOptions,
+        stream: Stream,
+        open_stream: OpenStream,
+        resources: Resources,
+    ) -> None:
         self.name = name
         self.options = options
-        self.stream = stream
-        self.last_used = time.monotonic()
+        self.last_used = monotonic()
         self.connections = 0
-        self._memory = Allowance(budget, "leased batches")
-        self._pending: dict[int, _Pending] = {}  # by index, in order
-        self._cursor = stream.cursor()  # before the next batch to be fetched
-        self._delivered = self._delivered_records = 0
-        self._exhausted = False
-        self._failure: Error | None = None
-        self._fetching: asyncio.Task[None] | None = None
-        self._changed = asyncio.Event()
+        self._open_stream = open_stream
+        self._tasks = resources.tasks
+        self._leases = Leases(resources.budget)
+        self._stream: Stream | None = stream  # none after a failure, or the end
+        self._fetching: anyio.CancelScope | None = None
+        self._changed = Signal()
+        # Just before the next batch to be fetched.
+        self._first_index = self._next_index = stream.plan.first_index
+        self._cursor = stream.cursor()
+        self._skipped = self._skipped_by_earlier_streams = 0
+        self._end: dict[str, Any] | None = None
+        self._setback: Error | None = None  # may pass, so only one caller is told
+        self._failure: Error | None = None  # every caller is told
+        self._closed = False
 
     async def take(
-        self, holder: Hashable | None, lease: float, patience: float | None, again: bool = False
+        self, holder: Hashable, seconds: float, patience: float = math.inf, again: bool = False
     ) -> Batch | None:
-        """A batch, or None once all are delivered. Without a holder it counts as delivered now.
+        """Leases a batch to `holder` for so many seconds. None once all are delivered.
 
         With `again`, a holder gets the batch that it has not acknowledged, if there is one.
-        Waiting for other holders' leases raises Unavailable after `patience` seconds.
+        Waiting for others' leases to run out raises Unavailable after `patience` seconds.
         """
-        give_up = None
+        give_up = math.inf
         while True:
-            self.last_used = now = time.monotonic()
-            own = {i: p for i, p in self._pending.items() if holder and p.holder == holder}
-            others = {i: p for i, p in self._pending.items() if i not in own}
-            for index, pending in (own if own and again else others).items():
-                if index in own or pending.holder is None or pending.deadline <= now:
-                    pending.holder, pending.deadline = holder, now + lease
-                    if holder is None:
-                        self.acknowledge(index)
-                    return pending.batch
-            if self._failure:
-                raise self._failure.copy()
-            if not self._exhausted:
-                self._fetching = self._fetching or asyncio.create_task(self._fetch())
-            elif not self._pending:
+            self.last_used = now = monotonic()
+            if batch := self._leases.grant(holder, now, seconds, again):
+                return batch
+            self._raise_any_failure()
+            wake = self._leases.next_expiry(holder)
+            if self._end is None:
+                self._fetching = self._fetching or self._tasks.start(self._fetch)
+            elif not self._leases:
                 return None
-            elif patience is not None and now >= (give_up := give_up or now + patience):
-                raise Unavailable(
-                    "every batch is handed out, but some are leased; ask again", leased=True
-                )
-            wake = min(
-                [give_up or now + (patience or 60), *(each.deadline for each in others.values())]
-            )
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), wake - now)
+            elif wake < math.inf:  # an endless lease is settled as soon as its batch is rendered
+                give_up = min(give_up, now + patience)
+                wake = min(wake, give_up)
+                if now >= give_up:
+                    message = "every batch is handed out, but some are leased; ask again"
+                    raise Unavailable(message, leased=True)
+            with anyio.move_on_after(wake - now):
+                await self._changed.wait()
 
     def acknowledge(self, index: int) -> None:
         """Late or repeated is fine: whoever says so has had the batch."""
-        self.last_used = time.monotonic()
-        if pending := self._pending.pop(index, None):
-            self._delivered += 1
-            self._delivered_records += pending.batch.fields["size"]
-            self._memory.release(index)
-            self._notify()
+        self.last_used = monotonic()
+        self._leases.settle(index)
+        self._changed.notify()
 
     def was_handed_out(self, index: int) -> bool:
-        if pending := self._pending.get(index):
-            return pending.deadline > 0
-        return index < self.stream.plan.first_index + self.stream.batches
+        return index < self._next_index and not self._leases.is_new(index)
 
     def release(self, holder: Hashable) -> None:
-        for pending in self._pending.values():
-            if pending.holder == holder:
-                pending.holder = None
-        self._notify()
+        """What it has not acknowledged is free for others at once."""
+        self._leases.release(holder)
+        self._changed.notify()
+
+    def revive(self) -> None:
+        """Whatever failed is tried once more."""
+        self.last_used = monotonic()
+        if not self._closed:
+            self._setback = self._failure = None
+
+    def end_fields(self, holder: Hashable) -> dict[str, Any]:
+        """For a holder that `take` has given None."""
+        assert self._end is not None
+        return self._end | self._leases.news_for(holder)
 
     def status(self) -> dict[str, Any]:
-        now, first = time.monotonic(), next(iter(self._pending.values()), None)
-        finished = self._exhausted and not self._pending
-        held = sum(
-            each.holder is not None and each.deadline > now for each in self._pending.values()
-        )
+        leases = self._leases
+        finished = self._end is not None and not leases
         return {
             "name": self.name,
             "state": "failed" if self._failure else "finished" if finished else "running",
-            "batches": self._delivered,
-            "records": self._delivered_records,
-            "skipped": self.stream.skipped,
-            "outstanding": held,
-            "cursor": first.cursor_before if first else self._cursor,
+            "batches": leases.delivered,
+            "records": leases.delivered_records,
+            "skipped": self._skipped,
+            "outstanding": leases.outstanding(monotonic()),
+            "cursor": leases.cursor() or self._cursor,
+            **({"warnings": leases.warnings} if leases.warnings else {}),
             **({"error": self._failure.as_json()} if self._failure else {}),
         }
 
     def close(self, reason: Error) -> None:
-        self._failure = reason
+        self._failure, self._closed = reason, True
         if self._fetching:
             self._fetching.cancel()
-        self.stream.close()
-        self._pending.clear()
-        self._memory.close()
-        self._notify()
+        self._close_stream()
+        self._cursor = self._leases.cursor() or self._cursor
+        self._leases.close()
+        self._changed.notify()
+
+    def _raise_any_failure(self) -> None:
+        error, self._setback = self._failure or self._setback, None
+        if error:
+            raise error.copy()
 
     async def _fetch(self) -> None:
         """A task of its own, so that no caller's disconnect can lose what was fetched."""
         try:
-            batches = await self.stream.next()
+            stream = self._stream = self._stream or await self._reopen()
+            batches = await stream.next()
             for batch in batches:
-                self._memory.claim(batch.fields["index"], batch.body.nbytes)
-                self._pending[batch.fields["index"]] = _Pending(batch, self._cursor)
-                self._cursor = batch.fields["cursor"]
+                self._keep(batch)
             if not batches:
-                self._exhausted, self._cursor = True, self.stream.cursor()
-        except Error as failure:
-            self._failure = reportable(failure)
-        if self._exhausted or self._failure:
-            self.stream.close()
+                self._end = self._as_of_the_whole(stream.end_fields())
+                self._cursor, self._skipped = self._end["cursor"], self._end["skipped"]
+                self._close_stream()
+        except Exception as failure:
+            self._close_stream()
+            error = reportable(failure)
+            if isinstance(error, Unavailable | ResourceExhausted):
+                self._setback = error
+            else:
+                self._failure = error
         self._fetching = None
-        self._notify()
+        self._changed.notify()
 
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    async def _reopen(self) -> Stream:
+        most = self.options.max_batches
+        left = most and most - (self._next_index - self._first_index)
+        self._skipped_by_earlier_streams = self._skipped
+        resumed = {"cursor": self._cursor, "max_batches": left}
+        return await self._open_stream(self.options.model_copy(update=resumed))
+
+    def _keep(self, batch: Batch) -> None:
+        fields = self._as_of_the_whole(batch.fields)
+        self._leases.add(Batch(fields, batch.body), self._cursor)
+        self._next_index = fields["index"] + 1
+        self._cursor, self._skipped = fields["cursor"], fields["skipped"]
+
+    def _as_of_the_whole(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Skips count from the named stream's start, and warnings are kept for every consumer."""
+        fields = fields | {"skipped": self._skipped_by_earlier_streams + fields["skipped"]}
+        self._leases.warn(fields.pop("warnings", []))
+        return fields
+
+    def _close_stream(self) -> None:
+        if self._stream:
+            self._stream.close()
+            self._stream = None
 
 
 class NamedStreams:
-    def __init__(
-        self,
-        open_stream: Callable[[StreamOptions], Awaitable[Stream]],
-        budget: Budget,
-        limits: Limits,
-    ) -> None:
+    def __init__(self, open_stream: OpenStream, resources: Resources, limits: Limits) -> None:
         self._open_stream = open_stream
-        self._budget = budget
+        self._resources = resources
         self._limits = limits
+        self._expiring: anyio.CancelScope | None = None
         self.by_name: dict[str, NamedStream] = {}
 
     async def create(self, options: QueueOptions) -> tuple[NamedStream, bool]:
@@ -175,13 +204,15 @@ class NamedStreams:
                 )
             stream = await self._open_stream(options)
             if name not in self.by_name:  # nobody else has made it meanwhile
-                self.by_name[name] = NamedStream(name, options, stream, self._budget)
-                return self.by_name[name], True
+                named = NamedStream(name, options, stream, self._open_stream, self._resources)
+                self.by_name[name] = named
+                self._expiring = self._expiring or self._resources.tasks.start(self._keep_expiring)
+                return named, True
             stream.close()
         existing = self.by_name[name]
         if existing.options.fingerprint() != options.fingerprint():
             raise Conflict(f"the stream {quoted(name)} exists with other options", option="name")
-        existing.last_used = time.monotonic()
+        existing.revive()
         return existing, False
 
     def __getitem__(self, name: str) -> NamedStream:
@@ -193,13 +224,17 @@ class NamedStreams:
         self[name].close(_gone(name))
         del self.by_name[name]
 
-    async def expire_idle(self) -> None:
-        idle = self._limits.stream_idle_seconds
-        while True:
-            await asyncio.sleep(min(idle / 4, 10))
-            for name, named in list(self.by_name.items()):
-                if not named.connections and time.monotonic() - named.last_used > idle:
-                    self.delete(name)
+    def expire_idle(self) -> None:
+        since = monotonic() - self._limits.stream_idle_seconds
+        for name, named in list(self.by_name.items()):
+            if not named.connections and named.last_used < since:
+                self.delete(name)
+
+    async def _keep_expiring(self) -> None:
+        while self.by_name:
+            await anyio.sleep(min(self._limits.stream_idle_seconds / 4, 10))
+            self.expire_idle()
+        self._expiring = None
 
 
 def _gone(name: str) -> NotFound:
