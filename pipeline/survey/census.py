@@ -13,6 +13,7 @@ from pipeline.runtime.limits import Limits
 from pipeline.survey import census_kernels
 from pipeline.survey.census_kernels import MAX_LEN, MIN_LEN, TALLY_COLUMNS
 from pipeline.survey.specless import read_example
+from pipeline.tensors.dtypes import DType, dtype_named
 from pipeline.tensors.records import Records
 
 _MOST_CELLS = 1 << 20
@@ -69,6 +70,13 @@ class Census:
                 lengths, steps = (min_len, max_len), (min_steps, max_steps)
                 found.append(Seen(key, is_list, dtypes, present, values, lengths, steps))
         return found
+
+    def stored_types(self) -> dict[tuple[bool, bytes], DType | None]:
+        """By whether it is a feature list, and key. None where there are several types, or none."""
+        return {
+            (seen.is_list, seen.key): dtype_named(seen.dtypes[0]) if len(seen.dtypes) == 1 else None
+            for seen in [*self.seen(False), *self.seen(True)]
+        }
 
     def _add_piece(self, records: Records) -> bool:
         """False if it met new keys, and so counted nothing."""
