@@ -47,6 +47,7 @@ def test_the_clients_public_names():
         "Ragged",
         "Sparse",
         "Stream",
+        "Warning",
     ]
 
 

@@ -5,11 +5,11 @@ from types import ModuleType
 
 from recordfeed._batch import Batch, Padded, Ragged, Sparse
 from recordfeed._client import Client
-from recordfeed._errors import Error
+from recordfeed._errors import Error, Warning
 from recordfeed._queue import Queue
 from recordfeed._stream import Stream
 
-__all__ = ["Batch", "Client", "Error", "Padded", "Queue", "Ragged", "Sparse", "Stream"]
+__all__ = ["Batch", "Client", "Error", "Padded", "Queue", "Ragged", "Sparse", "Stream", "Warning"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -18,6 +18,7 @@ class Batch(dict[str, Any]):
     size: int
     cursor: str
     skipped: int  # so far in this response
+    _edition: str  # of the files, for a reconnection
 
 
 def _filled(shape: tuple[int, ...], like: Array, fill: Any) -> Array:

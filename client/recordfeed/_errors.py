@@ -1,4 +1,4 @@
-"""The one error that the client raises."""
+"""The one error that the client raises, and its one warning."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,6 +19,18 @@ class Error(Exception):
     def from_json(cls, error: Mapping[str, Any]) -> Self:
         details = {name: value for name, value in error.items() if name not in ("code", "message")}
         return cls(error["message"], error["code"], details)
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class Warning(UserWarning):
+    """Something that the server finds suspect, such as a missing shard. `code` says what."""
+
+    def __init__(self, message: str, code: str = "unknown") -> None:
+        super().__init__(message, code)
+        self.message = message
+        self.code = code
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"

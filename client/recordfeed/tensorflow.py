@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from recordfeed._batch import Batch, Padded, Ragged, Sparse
-from recordfeed._client import Client, Pattern
+from recordfeed._client import Client
+from recordfeed._core.calls import Pattern
 from recordfeed._errors import Error
 from recordfeed._passes import looking_ahead
 from recordfeed._stream import Stream

@@ -13,11 +13,13 @@ import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from recordfeed._batch import Batch, Padded, Ragged, Sparse
-from recordfeed._client import Client, Pattern
+from recordfeed._client import Client
+from recordfeed._core.attempts import Attempts
+from recordfeed._core.calls import Pattern
+from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error
-from recordfeed._json import plain_option
+from recordfeed._link import complete
 from recordfeed._passes import looking_ahead
-from recordfeed._servers import Link
 
 __all__ = ["Dataset"]
 
@@ -175,7 +177,9 @@ class Dataset(IterableDataset[Any]):
         self._progress = _Progress()
         self._iterations = 0
         # Each pass may have new workers. They wait for a server only if it has once been reached.
-        Link(self._client._servers, rank).call("GET", "/healthz")
+        complete(
+            self._client._servers, Attempts(self._client._servers, rank).call("GET", "/healthz")
+        )
         self.load_state_dict(self._client.stream(**self._options).state_dict() | {"cursor": cursor})
 
     def __len__(self) -> int:

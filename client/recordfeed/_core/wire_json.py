@@ -3,7 +3,7 @@
 import base64
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ def _spell(value: Any) -> Any:
 
 def encode(value: Any) -> bytes:
     return json.dumps(value, default=_spell).encode()
+
+
+def given_options(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if options.get(name) is not None}
 
 
 def plain_option(options: Mapping[str, Any], name: str, default: int) -> int:

@@ -1,0 +1,153 @@
+"""Reads a safetensors message. Its numeric arrays are views of the bytes that were received."""
+
+import io
+import json
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from recordfeed._batch import Array, Batch, Padded, Ragged, Sparse
+from recordfeed._errors import Error
+
+_DTYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype("<u2")} | {
+    f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}")
+    for kind in "IUF"
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("F", 8)
+}
+_BEFORE_LAYOUT = b',"layout":'
+_SHORT_STRING_BYTES = 512
+_read_json = json.JSONDecoder().raw_decode
+
+_Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]
+
+
+class _Run(NamedTuple):
+    """Tensors of one type and shape that lie end to end, so the rows of a single array."""
+
+    names: list[str]
+    shape: list[int]
+    dtype: str
+    start: int
+
+
+class Decoder:
+    """Batches of one stream mostly repeat their header from `layout` on, so that is read once."""
+
+    def __init__(self) -> None:
+        self._tail: bytes | None = None
+        self._runs: list[_Run] = []
+        self._layout = ""
+        self._blank: dict[str, Any] = {}  # gives a batch its order
+        self._builders: dict[str, _Builder] = {}  # for each feature that is not just a tensor
+        self.warnings: str | None = None
+        """Those of the last message, as JSON."""
+
+    def decode(self, message: Array) -> Batch | Mapping[str, str]:
+        """A batch, or the fields of any other message. An error message is raised."""
+        data = message.data
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = bytes(data[8:end])
+        head, _, tail = header.partition(_BEFORE_LAYOUT)
+        fields: dict[str, str]
+        if tail == self._tail:
+            fields = _read_json(head.decode() + "}}")[0]["__metadata__"]
+        else:
+            fields = self._learn(header, tail)
+        self.warnings = fields.get("warnings")
+        if fields["type"] != "batch":
+            if fields["type"] == "error":
+                raise Error.from_json(json.loads(fields["error"]))
+            return fields
+
+        batch = Batch(self._blank)
+        if self._builders:
+            arrays: dict[str, Array] = {}
+            self._add_tensors(arrays, message, end)
+            batch.update(zip(self._blank, map(arrays.get, self._blank), strict=True))
+            for name, build in self._builders.items():
+                batch[name] = build(arrays)
+        else:
+            self._add_tensors(batch, message, end)
+        batch.index, batch.epoch = int(fields["index"]), int(fields["epoch"])
+        batch.size, batch.skipped = int(fields["size"]), int(fields["skipped"])
+        batch.cursor, batch._edition = fields["cursor"], fields.get("edition", "")
+        return batch
+
+    def _add_tensors(self, arrays: dict[str, Any], message: Array, body: int) -> None:
+        for names, shape, dtype, start in self._runs:
+            rows: Array = np.ndarray(shape, _DTYPES[dtype], message, body + start)
+            if dtype == "BF16":  # numpy has no bfloat16; float32 holds each value exactly
+                rows = (rows.astype(np.uint32) << 16).view(np.float32)
+            if len(names) == 1:
+                arrays[names[0]] = rows[0, ...]
+            else:
+                arrays.update(zip(names, rows))  # noqa: B905 (a check would run off the array's end)
+
+    def _learn(self, header: bytes, tail: bytes) -> dict[str, str]:
+        try:
+            entries = json.loads(header)
+            fields: dict[str, str] = entries.pop("__metadata__")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Error("the answer is not a recordfeed message") from None
+        if fields["type"] != "batch":
+            return fields
+        self._runs = _runs_of(entries)
+        self._tail = tail if tail and next(reversed(fields)) == "layout" else None
+        if fields["layout"] != self._layout:
+            self._layout, kinds = fields["layout"], json.loads(fields["layout"])
+            self._blank = dict.fromkeys(kinds)
+            self._builders = {
+                name: _builder(name, kind, entries)
+                for name, kind in kinds.items()
+                if kind != "dense" or name not in entries
+            }
+        return fields
+
+
+def _runs_of(entries: Mapping[str, Any]) -> list[_Run]:
+    runs: list[_Run] = []
+    run_goes_on_with = None
+    for name, entry in entries.items():
+        dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        if shape and (dtype, shape, start) == run_goes_on_with:
+            runs[-1].names.append(name)
+            runs[-1].shape[0] += 1
+        else:
+            runs.append(_Run([name], [1, *shape], dtype, start))
+        run_goes_on_with = dtype, shape, end
+    return runs
+
+
+def _builder(name: str, kind: str, entries: Mapping[str, Any]) -> _Builder:
+    if kind == "dense":
+        return _tensor_builder(name, entries)
+    values = _tensor_builder(f"{name}:values", entries)
+    if kind == "sparse":
+        indices, dense_shape = f"{name}:indices", f"{name}:dense_shape"
+        return lambda arrays: Sparse(arrays[indices], values(arrays), arrays[dense_shape])
+    if kind == "padded":
+        lengths = f"{name}:lengths"
+        return lambda arrays: Padded(values(arrays), arrays[lengths])
+    levels: list[str] = []
+    while (level := f"{name}:row_splits:{len(levels)}") in entries:
+        levels.append(level)
+    return lambda arrays: Ragged(values(arrays), tuple(map(arrays.__getitem__, levels)))
+
+
+def _tensor_builder(name: str, entries: Mapping[str, Any]) -> _Builder:
+    if name in entries:
+        return lambda arrays: arrays[name]
+    sizes, data = f"{name}:sizes", f"{name}:bytes"
+    return lambda arrays: _strings(arrays[sizes], arrays[data].data)
+
+
+def _strings(sizes: Array, data: memoryview) -> Array:
+    if len(data) < _SHORT_STRING_BYTES * sizes.size:  # a second copy costs less than a Python loop
+        strings = map(io.BytesIO(data).read, sizes.ravel().tolist())
+    else:
+        bounds = pairwise([0, *sizes.cumsum().tolist()])
+        strings = map(bytes, [data[start:end] for start, end in bounds])
+    return np.fromiter(strings, object, sizes.size).reshape(sizes.shape)

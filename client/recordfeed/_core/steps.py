@@ -1,0 +1,58 @@
+"""What a plan can ask of a link. A connection that fails is thrown into the plan as an OSError."""
+
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from recordfeed._batch import Batch
+from recordfeed._errors import Warning
+
+
+class Request(NamedTuple):
+    """Answered with a `Head`. After a 101, reads and writes go to the bare connection."""
+
+    method: str
+    url: str
+    path: str
+    headers: Mapping[str, str]
+    content: bytes | None
+
+
+class Head(NamedTuple):
+    status: int
+    reason: str
+    headers: Mapping[str, str]  # by names in lower case
+
+
+Read: TypeAlias = int
+"""Answered with exactly so many bytes of the response, in an array of their own."""
+
+
+class ReadRest:
+    """Answered with what is left of the response, as bytes."""
+
+
+class Write(NamedTuple):
+    """It never fails: if the server has gone, what it sent before that is still worth reading."""
+
+    data: bytes
+
+
+class Pause(NamedTuple):
+    """Drop the connection, and wait."""
+
+    seconds: float
+
+
+class Progress(NamedTuple):
+    """How much of its index the server has built; None once the wait is over."""
+
+    fraction: float | None
+
+
+Event: TypeAlias = Batch | Warning
+"""For the user's code."""
+
+Step: TypeAlias = Request | Read | ReadRest | Write | Pause | Progress | Event
+
+T = TypeVar("T")
+Plan: TypeAlias = Generator[Step, Any, T]

@@ -1,0 +1,8 @@
+import pytest
+
+import recordfeed
+
+
+@pytest.fixture
+def connect():
+    return recordfeed.Client
