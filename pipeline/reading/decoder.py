@@ -1,22 +1,30 @@
 """Decodes one TFRecord file: inflate, then frame."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from pipeline.native.jit import Bytes
+from pipeline.reading.foreign import foreign_error, unread_error
 from pipeline.reading.framing import Framer, starts_with_frame
 from pipeline.reading.inflate import (
-    MOST_DEFLATE_RATIO,
+    MOST_RATIOS,
+    RELEASED_CODECS,
     BrokenCompression,
     Inflater,
+    UnreadCompression,
     detect_compression,
     inflater_for,
 )
-from pipeline.reading.items import Item, Place
-from pipeline.runtime.errors import InvalidArgument, quoted
-from pipeline.runtime.limits import MIB, Limits
+from pipeline.reading.items import Damage, Item, Place
+from pipeline.reading.kernels import HEADER
+from pipeline.reading.snappy import HadoopBlocks, SnappyBlocks
+from pipeline.runtime.errors import Error, InvalidArgument, quoted
+from pipeline.runtime.limits import KIB, MIB, Limits
 from pipeline.storage.base import File
 
 _HARMLESS_INFLATION = MIB
+_BLOCK_INFLATERS = {"SNAPPY": SnappyBlocks, "HADOOP_SNAPPY": HadoopBlocks}
+_TELLING_BYTES = 4 * KIB
 
 
 class FileDecoder:
@@ -30,7 +38,9 @@ class FileDecoder:
         framer: Framer,
         seekable: bool,
         limits: Limits,
+        compression: str = "",
     ) -> None:
+        self.compression = compression
         self._file = file
         self._inflater = inflater
         self._framer = framer
@@ -43,7 +53,7 @@ class FileDecoder:
     def decode(self, data: Bytes, last: bool) -> Iterator[tuple[list[Item], bool]]:
         items: list[Item] = []
         try:
-            for piece, more in self._inflater.inflate(data):
+            for piece, more in self._inflater.inflate(data, last):
                 already_delivered = max(0, self._resume_offset - self._inflated)
                 self._count(len(piece))
                 items = self._framer.push(piece[already_delivered:])
@@ -57,6 +67,9 @@ class FileDecoder:
                 items += self._framer.finish()
         except BrokenCompression as damage:
             items.append(self._framer.lose_rest(str(damage)))
+        except UnreadCompression as packing:
+            self._framer.broken = True
+            items.append(Damage(unread_error(self._file.path, str(packing))))
         self.done = last or self._framer.broken
         self.pending_bytes = 0 if self.done else self._framer.pending_bytes
         yield items, False
@@ -70,25 +83,60 @@ class FileDecoder:
 
 
 def open_tfrecord(
-    file: File, head: Bytes, place: Place, declared: str, limits: Limits
+    file: File,
+    head: Bytes,
+    place: Place,
+    declared: str,
+    limits: Limits,
+    released_codecs_only: bool = False,
 ) -> FileDecoder:
-    """`head` is the file's first bytes, and `declared` the compression_type option."""
+    """`head` is the file's first bytes, and `declared` the compression_type option.
+
+    A stored cursor may have counted a file in a newer codec as damage that was skipped.
+    `released_codecs_only` keeps it so, or that cursor's position would shift.
+    """
     found = detect_compression(head)
-    if declared and found is not None and found != declared:
+    if released_codecs_only and found not in RELEASED_CODECS:
+        found = None
+    if declared and found is not None and declared not in (found, found.removeprefix("HADOOP_")):
         raise InvalidArgument(
             f"compression_type is {declared}, but {quoted(file.path)} is "
             f"{found or 'plain, uncompressed TFRecord'}; leave the option out to detect each file",
             option="compression_type",
             file=file.path,
         )
-    most_bytes = file.size * (MOST_DEFLATE_RATIO if found else 1)
+    codec = found or ""
+    most_bytes = file.size * MOST_RATIOS[codec]
     if place.offset > most_bytes:
         raise InvalidArgument(f"the cursor points past the end of {quoted(file.path)}")
-    framer = Framer(file.path, place, most_bytes, limits)
-    return FileDecoder(file, place, inflater_for(found), framer, not found, limits)
+    if released_codecs_only:
+        framer = Framer(file.path, place, most_bytes, limits)
+    else:
+        copy = head[:_TELLING_BYTES].copy()  # a view would keep the whole first read alive
+        framer = Framer(file.path, place, most_bytes, limits, partial(identify, file.path, copy))
+    if blocks := _BLOCK_INFLATERS.get(codec):
+        return FileDecoder(file, place, blocks(file, limits), framer, False, limits, codec)
+    return FileDecoder(file, place, inflater_for(codec), framer, not codec, limits, codec)
 
 
-def holds_records(head: Bytes) -> bool:
-    """Whether a file that starts with these bytes is TFRecord, under any compression."""
-    first, _ = next(inflater_for(detect_compression(head)).inflate(head))
-    return starts_with_frame(first)
+def holds_records(head: Bytes) -> bool | None:
+    """Whether a file that starts with these bytes is TFRecord. None if more of them might tell."""
+    codec = detect_compression(head) or ""
+    if codec in _BLOCK_INFLATERS:  # which are known by their first record
+        return True
+    start = _inflated_start(head, codec)
+    return None if codec and len(start) < HEADER else starts_with_frame(start)
+
+
+def identify(path: str, head: Bytes) -> Error | None:
+    """What a file is, if that is known and it is not TFRecord."""
+    head = head[:_TELLING_BYTES]
+    if holds_records(head):
+        return None
+    start = _inflated_start(head, detect_compression(head) or "")
+    return foreign_error(path, head.tobytes(), start[:_TELLING_BYTES].tobytes())
+
+
+def _inflated_start(head: Bytes, codec: str) -> Bytes:
+    start, _ = next(inflater_for(codec).inflate(head, last=True))
+    return start

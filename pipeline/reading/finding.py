@@ -1,19 +1,22 @@
 """Finds the record files that a pattern means."""
 
-import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
+from operator import attrgetter
 
-from pipeline.reading.decoder import holds_records
-from pipeline.reading.source import HEAD_BYTES
+from pipeline.reading.heads import Verdict, judge_heads
+from pipeline.reading.suspicions import warnings_about
 from pipeline.runtime.errors import NotFound, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.runtime.warnings import Notice
 from pipeline.runtime.workers import Pool
 from pipeline.storage.base import File, Storage
-from pipeline.storage.patterns import Matcher, warn_of_missing_shards
+from pipeline.storage.patterns import Matcher, Matches, slash_hint
 
-_HEADS_AT_ONCE = 32
+_PATH = attrgetter("path")
+_NUMBER = re.compile(r"[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -28,28 +31,81 @@ async def find_files(
     storage: Storage, pattern: str | Sequence[str], limits: Limits, disk: Pool
 ) -> Listing:
     """Every part of the pattern must match something."""
+    parts = await disk.run(_match, storage, pattern, limits)
+    doubts = (odd.file for matches in parts.values() for odd in matches.oddities if odd.doubtful)
+    verdicts = await judge_heads(storage, doubts, disk)
+    return await disk.run(_listing, storage, parts, verdicts, limits)
 
-    async def if_records(file: File) -> File | None:
-        head = await storage.read(file, 0, min(file.size, HEAD_BYTES))
-        return file if holds_records(head) else None
 
+def _match(storage: Storage, pattern: str | Sequence[str], limits: Limits) -> dict[str, Matches]:
     matcher = Matcher(storage, limits)
-    found: dict[str, File] = {}
-    for part in await disk.run(matcher.split, pattern):
-        matches = await disk.run(matcher.match, part)
-        doubtful = [file for file in matches.doubtful.values() if file.size]
-        for start in range(0, len(doubtful), _HEADS_AT_ONCE):
-            checks = map(if_records, doubtful[start : start + _HEADS_AT_ONCE])
-            matches.files |= {file.path: file for file in await asyncio.gather(*checks) if file}
-        if not matches.files:
-            shown = part.removeprefix(storage.root.rstrip("/") + "/")
-            shown = "." if part == storage.root else shown
-            raise NotFound(f"no record files match {quoted(shown)}", option="file_pattern")
-        found |= matches.files
-        limits.check("max_files", len(found), "files matched")
+    parts: dict[str, Matches] = {}
+    seen: set[str] = set()
+    patterns = matcher.split(pattern)
+    for part, matches in zip(patterns, matcher.match_all(patterns), strict=True):
+        if not matches.files and not matches.oddities:
+            raise _nothing_matches(storage, part)
+        parts[part] = matches
+        if len(patterns) > 1:
+            seen.update(map(_PATH, matches.files))
+            limits.check("max_files", len(seen), "files matched")
+    return parts
 
-    def in_order() -> list[File]:
-        warn_of_missing_shards(found.values())
-        return [found[path] for path in sorted(found)]
 
-    return Listing(await disk.run(in_order))
+def _listing(
+    storage: Storage, parts: dict[str, Matches], verdicts: Mapping[File, Verdict], limits: Limits
+) -> Listing:
+    odd_now: list[File] = []
+    odd_then: list[File] = []
+    release_found_all = True
+    for part, matches in parts.items():
+        now, then = _odd_data(matches, verdicts), _released_odd_data(matches, verdicts)
+        if not matches.files and not now:
+            if len(parts) == 1 or not then:
+                example = min((odd.file for odd in matches.oddities), key=_PATH)
+                what = verdicts[example].instead or f"{quoted(example.path)} holds no records"
+                raise _nothing_matches(storage, part, f": {what}")
+            now = then  # reading them says what they are, and a stored cursor may skip them
+        release_found_all &= bool(matches.files or then)
+        odd_now += now
+        odd_then += then
+    ordinary = [matches.files for matches in parts.values()]
+    files = _in_order(chain(*ordinary, odd_now))
+    limits.check("max_files", len(files), "files matched")
+    released = None
+    if release_found_all and odd_then != odd_now:
+        released = _in_order(chain(*ordinary, odd_then))
+    return Listing(files, warnings_about(storage, files), None if released == files else released)
+
+
+def _odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
+    """Where `part-0.pb` holds records, a `part-1.pb` that does not is damaged, not a side file."""
+
+    def family(file: File) -> str:
+        return _NUMBER.sub("0", file.path)
+
+    families = {
+        family(odd.file) for odd in matches.oddities if odd.doubtful and verdicts[odd.file].is_data
+    }
+    return [
+        odd.file for odd in matches.oddities if not odd.doubtful or family(odd.file) in families
+    ]
+
+
+def _released_odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
+    return [
+        odd.file
+        for odd in matches.oddities
+        if odd.released == "read" or (odd.released == "doubted" and verdicts[odd.file].was_data)
+    ]
+
+
+def _in_order(files: Iterable[File]) -> list[File]:
+    """Each path once."""
+    return [next(same) for _, same in groupby(sorted(files, key=_PATH), _PATH)]
+
+
+def _nothing_matches(storage: Storage, part: str, detail: str = "") -> NotFound:
+    shown = "." if part == storage.root else part.removeprefix(storage.root.rstrip("/") + "/")
+    message = f"no record files match {quoted(shown)}{detail or slash_hint(shown)}"
+    return NotFound(message, option="file_pattern")

@@ -1,12 +1,14 @@
 """Cuts a stream of inflated bytes into checked records."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from pipeline.native.jit import Bytes
 from pipeline.reading import kernels
 from pipeline.reading.items import Chunk, Damage, Item, Place
 from pipeline.reading.kernels import FOOTER, HEADER
-from pipeline.runtime.errors import DataLoss, TooLarge, quoted
+from pipeline.runtime.errors import DataLoss, Error, TooLarge, quoted
 from pipeline.runtime.limits import Limits
 
 _MOST_RECORDS_A_CHUNK = 8192
@@ -28,12 +30,23 @@ def frame(payload: bytes) -> bytes:
 
 
 class Framer:
-    """Records are checked where they lie. Only one that spans two inputs is copied."""
+    """Records are checked where they lie. Only one that spans two inputs is copied.
 
-    def __init__(self, path: str, place: Place, most_bytes: int, limits: Limits) -> None:
+    Where a file is lost from its very start, `identify` may say what it is instead.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        place: Place,
+        most_bytes: int,
+        limits: Limits,
+        identify: Callable[[], Error | None] = lambda: None,
+    ) -> None:
         self._path = path
         self._most_bytes = most_bytes  # that the whole file can hold
         self._limits = limits
+        self._identify = identify
         self._pieces: list[Bytes] = []
         self._collected = 0
         self.place = place
@@ -106,6 +119,8 @@ class Framer:
     def _damage(self, reason: str, size: int = 0) -> Damage:
         offset, number = self.place
         if self.broken and offset == 0 and "cannot hold" not in reason:
+            if foreign := self._identify():
+                return Damage(foreign)
             reason = f"not TFRecord, or damaged at its very start: {reason}"
         message = f"{quoted(self._path)}, record {number} at offset {offset}: {reason}"
         return Damage(DataLoss(message, file=self._path, record=number, offset=offset), size)

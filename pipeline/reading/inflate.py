@@ -1,6 +1,8 @@
 """Tells a file's compression from its first bytes, and undoes it."""
 
-from collections.abc import Iterator
+import bz2
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -8,23 +10,51 @@ from zlib_ng import zlib_ng
 
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import starts_with_frame
+from pipeline.reading.signatures import codec_of
 from pipeline.runtime.limits import KIB
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MOST_DEFLATE_RATIO = 1032
+# The most times its size that a file can inflate to, by the codec's own format.
+MOST_RATIOS = {
+    "": 1,
+    "GZIP": MOST_DEFLATE_RATIO,
+    "ZLIB": MOST_DEFLATE_RATIO,
+    "BZIP2": 5_000_000,
+    "ZSTD": 32_768,
+    "SNAPPY": 22,
+    "HADOOP_SNAPPY": 22,
+}
+COMPRESSIONS = tuple(MOST_RATIOS)
+RELEASED_CODECS = frozenset({"", "GZIP", "ZLIB"})  # all that version 1's cursors have seen read
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
-# Reads are multiples of this and zlib is fed one at a time. It then sees the same calls however
-# a file is read, so the same records survive the same damage.
+# Reads are multiples of this and a library is fed one at a time. It then sees the same calls
+# however a file is read, so the same records survive the same damage.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
-MOST_DEFLATE_RATIO = 1032
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "BZIP2": bz2.BZ2Decompressor,
+    "ZSTD": zstd.ZstdDecompressor,
+}
+_ZSTD_NEEDS = {"too much memory": "a window over 128 MiB", "Dictionary mismatch": "a dictionary"}
 
 
 class BrokenCompression(Exception):
     """Raised once everything before the damage has been given out."""
 
 
+class UnreadCompression(Exception):
+    """The stream may well be sound, but uses something that is not read."""
+
+
 class Inflater(Protocol):
-    def inflate(self, data: Bytes) -> Iterator[tuple[Bytes, bool]]:
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         """Yield bounded pieces, at least one, each with whether this input holds more."""
 
     def finish(self) -> None:
@@ -32,30 +62,76 @@ class Inflater(Protocol):
 
 
 def detect_compression(head: Bytes) -> str | None:
-    """`""` for a plain file, None if it is nothing known.
+    """`""` for a plain file, None if it is nothing that is read.
 
-    The checksum comes first, since a plain record's length can spell either magic number.
+    The checksum comes first, since a plain record's length can spell a magic number.
     """
-    if starts_with_frame(head):
-        return ""
-    magic = head[:3].tobytes()
-    if magic == b"\x1f\x8b\x08":
-        return "GZIP"
-    if len(magic) > 1 and magic[0] & 0x8F == 8 and int.from_bytes(magic[:2]) % 31 == 0:
-        return "ZLIB"
-    return None
+    return "" if starts_with_frame(head) else codec_of(head[:READ_UNIT].tobytes())
 
 
-def inflater_for(compression: str | None) -> Inflater:
+def inflater_for(compression: str) -> Inflater:
+    """For all but Snappy, whose blocks are bounded by a limit."""
+    if compression in _DECOMPRESSORS:
+        return _Members(compression)
     return _Deflate(compression) if compression else _Plain()
 
 
 class _Plain:
-    def inflate(self, data: Bytes) -> Iterator[tuple[Bytes, bool]]:
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         yield data, False
 
     def finish(self) -> None:
         pass
+
+
+class _Members:
+    """Any number of bzip2 streams or zstd frames, with or without zero padding after them.
+
+    A failing call drops its output and cannot be repeated, so input waits for a whole unit.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._member: Any = None
+        self._waiting = b""
+
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        stored = self._waiting + data.tobytes()
+        usable = len(stored) if last else len(stored) // READ_UNIT * READ_UNIT
+        self._waiting = stored[usable:]
+        pieces: list[bytes] = []
+        size = 0
+        try:
+            for start in range(0, usable, READ_UNIT):
+                for piece in self._expand(stored[start : start + READ_UNIT]):
+                    pieces.append(piece)
+                    if (size := size + len(piece)) >= _OUTPUT_PIECE:
+                        yield _joined(pieces), True
+                        size = 0
+        except (OSError, zstd.ZstdError) as error:
+            yield _joined(pieces), True
+            raise self._explained(str(error).rpartition(": ")[2]) from None
+        yield _joined(pieces), False
+
+    def finish(self) -> None:
+        if self._member:
+            raise _truncated(self._name)
+
+    def _expand(self, unit: bytes) -> Iterator[bytes]:
+        while self._member or (unit := unit.lstrip(b"\0")):
+            member = self._member = self._member or _DECOMPRESSORS[self._name]()
+            yield (piece := member.decompress(unit, READ_UNIT))
+            unit = b""
+            if member.eof:
+                self._member, unit = None, member.unused_data
+            elif member.needs_input and len(piece) < READ_UNIT:
+                return
+
+    def _explained(self, failure: str) -> Exception:
+        for symptom, need in _ZSTD_NEEDS.items():
+            if symptom in failure:
+                return UnreadCompression(f"compressed with ZSTD and {need}")
+        return _damaged(self._name, failure)
 
 
 class _Deflate:
@@ -65,7 +141,7 @@ class _Deflate:
         self._name = name
         self._member: Any = None
 
-    def inflate(self, data: Bytes) -> Iterator[tuple[Bytes, bool]]:
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         pieces: list[bytes] = []
         for start in range(0, len(data), READ_UNIT):
             rest, more = data[start : start + READ_UNIT], True
@@ -76,14 +152,14 @@ class _Deflate:
                 pieces.append(piece)
                 if failure:
                     yield _joined(pieces), True
-                    raise BrokenCompression(f"the {self._name} stream is damaged ({failure})")
+                    raise _damaged(self._name, failure)
                 rest = rest[used:]
                 more = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
         yield _joined(pieces), False
 
     def finish(self) -> None:
         if self._member:
-            raise BrokenCompression(f"the file is truncated inside its {self._name} stream")
+            raise _truncated(self._name)
 
     def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
         """Returns the output, the input used, and what is wrong, if anything is."""
@@ -99,6 +175,14 @@ class _Deflate:
         if member.eof:
             self._member = None
         return output, len(data) - len(member.unused_data or member.unconsumed_tail), None
+
+
+def _damaged(codec: str, failure: str) -> BrokenCompression:
+    return BrokenCompression(f"the {codec} stream is damaged ({failure})")
+
+
+def _truncated(codec: str) -> BrokenCompression:
+    return BrokenCompression(f"the file is truncated inside its {codec} stream")
 
 
 def _joined(pieces: list[bytes]) -> Bytes:

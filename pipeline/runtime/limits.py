@@ -41,7 +41,9 @@ class Limits(BaseModel):
     max_features: int = Field(default=10_000, gt=0, description="Features in one request.")
     max_files: int = Field(default=1_000_000, gt=0, description="Files that one pattern matches.")
     max_inflation: int = Field(
-        default=1000, gt=0, description="Times its stored size that a file may inflate to."
+        default=1032,  # the most that deflate can give
+        gt=0,
+        description="Times its stored size that a file may inflate to.",
     )
     max_streams: int = Field(default=2048, gt=0, description="Streams open at once.")
     stream_idle_seconds: float = Field(

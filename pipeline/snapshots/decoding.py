@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import Framer
-from pipeline.reading.inflate import detect_compression
+from pipeline.reading.inflate import RELEASED_CODECS, detect_compression
 from pipeline.reading.items import Chunk, Damage, Decoder, Item, Place
 from pipeline.runtime.errors import DataLoss, Error, TooLarge, quoted
 from pipeline.runtime.limits import Limits
@@ -20,7 +20,7 @@ def compression_of(head: Bytes, version: int) -> str:
     """Told from a data file's first bytes, since only `distributed_save` records it."""
     if version == 2:
         found = detect_compression(head) if len(head) else ""
-        return "SNAPPY" if found is None else found
+        return found if found in RELEASED_CODECS else "SNAPPY"
     # A length can spell gzip's magic number, but gzip's ninth byte is never this tag.
     if len(head) <= LENGTH or head[LENGTH] != _FIELD_1:
         return "GZIP" if detect_compression(head) == "GZIP" else ""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from pipeline.native.jit import Bytes
-from pipeline.runtime.errors import DataLoss, NotFound, PermissionDenied, Unavailable, quoted
+from pipeline.runtime.errors import DataLoss, Error, NotFound, PermissionDenied, Unavailable, quoted
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.workers import Pool
 from pipeline.storage.base import File, Folder, join
@@ -56,8 +56,10 @@ class LocalStorage:
                     if (entry := self.find(path)) is None:
                         raise NotFound(f"{quoted(path)} is a broken symbolic link", file=path)
                 else:
-                    with _explained(path):
+                    try:  # entering `_explained` for each file would cost as much as its stat
                         entry = _entry(path, child.stat())
+                    except OSError as error:
+                        raise _our_error(error, path) from None
                 if entry:
                     yield entry
 
@@ -119,13 +121,17 @@ def _entry(path: str, status: os.stat_result) -> File | Folder | None:
     return None
 
 
+def _our_error(error: OSError, path: str) -> Error:
+    """Without the absolute path that an OSError carries."""
+    if error.errno in _ABSENT:
+        return NotFound(f"{quoted(path)} no longer exists", file=path)
+    kind = PermissionDenied if isinstance(error, PermissionError) else Unavailable
+    return kind(f"cannot read {quoted(path)}: {error.strerror}", file=path)
+
+
 @contextmanager
 def _explained(path: str) -> Iterator[None]:
-    """Turns an OSError into our own, without the absolute path that it carries."""
     try:
         yield
     except OSError as error:
-        if error.errno in _ABSENT:
-            raise NotFound(f"{quoted(path)} no longer exists", file=path) from None
-        kind = PermissionDenied if isinstance(error, PermissionError) else Unavailable
-        raise kind(f"cannot read {quoted(path)}: {error.strerror}", file=path) from None
+        raise _our_error(error, path) from None

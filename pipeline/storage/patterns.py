@@ -1,36 +1,37 @@
-"""Turns `file_pattern` into a sorted list of files."""
+"""Turns `file_pattern` into the files that it may mean."""
 
 import fnmatch
-import logging
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from pipeline.runtime.errors import InvalidArgument, NotFound, PermissionDenied, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.storage.base import File, Folder, Storage, join
-
-log = logging.getLogger("recordfeed")
+from pipeline.storage.names import is_doubtful, is_hidden, is_side_name, was_side_path
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SHARD_SET = re.compile(r"(.*)@([0-9]{1,9})(\.[^/]*)?", re.DOTALL)
-_SHARD_NAME = re.compile(r"(.*)-[0-9]{5,9}-of-([0-9]{5,9})([^/]*)", re.DOTALL)
-_SIDE_FILE = re.compile(
-    r"""(\.(jsonl?|txt|md|rst|ya?ml|toml|xml|html?|csv|tsv|log|py|sh|ipynb|pdf|png|jpe?g|pb|pbtxt
-        |proto|crc|md5|sha\d*|idx|index|tfindex|lock|metadata|parquet|np[yz]|pkl|zip|tar|db|ini)
-        (\.gz)?|(^|/)(readme|licen[sc]e|notice|done|manifest|checksums?|(md5|sha\d*)sums))$""",
-    re.IGNORECASE | re.VERBOSE,
-)
+# From so many names in one folder of an object store, a listing is cheaper than a request each.
+_NAMES_WORTH_A_LISTING = 16
+
+
+class Oddity(NamedTuple):
+    """A file that a wildcard or a folder found under a name like `README` or `_0.tfrecord`."""
+
+    file: File
+    doubtful: bool  # data only if its bytes say so
+    released: Literal["read", "doubted", "hidden"]  # what the first release did with it
 
 
 @dataclass
 class Matches:
-    files: dict[str, File] = field(default_factory=dict)
-    # Found in a folder under a name like `dataset_info.json`: records only if the bytes say so.
-    doubtful: dict[str, File] = field(default_factory=dict)
+    files: list[File] = field(default_factory=list)
+    oddities: list[Oddity] = field(default_factory=list)
 
 
 def clean_path(storage: Storage, path: str) -> str:
@@ -48,12 +49,19 @@ def clean_path(storage: Storage, path: str) -> str:
     return "" if cleaned == "." else cleaned
 
 
+def slash_hint(path: str) -> str:
+    """For the end of a message about a path that does not exist."""
+    slashed = path.replace("\\", "/")
+    return f"; folders are separated by `/`, as in {quoted(slashed)}" if slashed != path else ""
+
+
 class Matcher:
     """Blocks while it lists. A name that exists is taken literally, whatever it holds."""
 
     def __init__(self, storage: Storage, limits: Limits) -> None:
         self._storage = storage
         self._limits = limits
+        self._listed: dict[str, dict[str, File | Folder]] = {}
 
     def split(self, pattern: str | Sequence[str]) -> list[str]:
         """The separate patterns. Only a string is split at commas, never a list's items."""
@@ -64,21 +72,80 @@ class Matcher:
                 return [pattern]
         return list(dict.fromkeys(filter(None, map(str.strip, pattern.split(","))))) or [pattern]
 
-    def match(self, pattern: str) -> Matches:
+    def match_all(self, patterns: Sequence[str]) -> Iterator[Matches]:
+        if not self._storage.is_local:
+            self._list_shared_folders(patterns)
+        return map(self._match, patterns)
+
+    def _list_shared_folders(self, patterns: Sequence[str]) -> None:
+        counts = Counter(posixpath.dirname(clean_path(self._storage, each)) for each in patterns)
+        for folder, count in counts.items():
+            if count >= _NAMES_WORTH_A_LISTING and isinstance(self._storage.find(folder), Folder):
+                # A key that cannot be listed is no reason to refuse those that are named.
+                with suppress(InvalidArgument):
+                    entries = list(self._storage.children(folder, lambda name: True))
+                    entries.sort(key=lambda entry: isinstance(entry, File))  # as `find` prefers
+                    self._listed[folder] = {entry.path: entry for entry in entries}
+
+    def _match(self, pattern: str) -> Matches:
         matches = Matches()
         path = clean_path(self._storage, pattern)
+        segment = posixpath.basename(path)
         for entry in self._entries(path):
-            for file in [entry] if isinstance(entry, File) else self._walk(entry):
-                if isinstance(file, File):
-                    doubtful = file is not entry and _SIDE_FILE.search(file.path)
-                    (matches.doubtful if doubtful else matches.files)[file.path] = file
-                    self._limits.check("max_files", len(matches.files), "files matched")
-        if not matches.files and not matches.doubtful and pattern != pattern.strip():
-            return self.match(pattern.strip()) if pattern.strip() else matches
+            if isinstance(entry, File):
+                self._add(matches, entry, segment)
+                continue
+            for inner in self._walk(entry):
+                if isinstance(inner, File):
+                    self._add(matches, inner, None)
+        if not matches.files and not matches.oddities and pattern != pattern.strip():
+            return self._match(pattern.strip()) if pattern.strip() else matches
         return matches
 
+    def _add(self, matches: Matches, file: File, segment: str | None) -> None:
+        """`segment` is the part of the pattern that gave its name; None if a folder did."""
+        name = file.path.rpartition("/")[2]
+        if (name[0] == "_" or is_side_name(name)) and (oddity := _oddity(file, name, segment)):
+            matches.oddities.append(oddity)
+            return
+        matches.files.append(file)
+        if len(matches.files) > self._limits.max_files:
+            matches.files = list(dict.fromkeys(matches.files))  # `**` may find a file twice
+            self._limits.check("max_files", len(matches.files), "files matched")
+
+    def _find(self, path: str) -> File | Folder | None:
+        listed = self._listed.get(posixpath.dirname(path)) if path else None
+        return self._storage.find(path) if listed is None else listed.get(path)
+
+    def _children(self, folder: str, wanted: Callable[[str], bool]) -> Iterable[File | Folder]:
+        if (listed := self._listed.get(folder)) is None:
+            return self._storage.children(folder, wanted)
+        return (entry for path, entry in listed.items() if wanted(posixpath.basename(path)))
+
+    def _visible_children(
+        self, folder: str, fits: Callable[[str], object] = bool
+    ) -> Iterator[File | Folder]:
+        """Of the names that start with `_`, only files are visible."""
+        maybe_links: list[str] = []
+
+        def wanted(name: str) -> bool:
+            if is_hidden(name) or not fits(name):
+                return False
+            if name[0] == "_" and self._storage.is_local and is_doubtful(name):
+                maybe_links.append(join(folder, name))
+                return False
+            return True
+
+        for entry in self._children(folder, wanted):
+            if isinstance(entry, File) or not posixpath.basename(entry.path).startswith("_"):
+                yield entry
+        for path in maybe_links:  # a bad link such as `_latest` must not fail its folder
+            with suppress(PermissionDenied):
+                if isinstance(file := self._storage.find(path), File):
+                    yield file
+
     def _entries(self, path: str) -> Iterator[File | Folder]:
-        if literal := self._storage.find(path):
+        if literal := self._find(path):
             yield literal
         elif (shard_set := _SHARD_SET.fullmatch(path)) and int(shard_set[2]):
             yield from self._shards(shard_set[1], int(shard_set[2]), shard_set[3] or "")
@@ -89,13 +156,14 @@ class Matcher:
         self._limits.check("max_files", count, "shards named")
         folder, name = posixpath.split(stem)
         present = {}
-        if isinstance(self._storage.find(folder), Folder):
-            children = self._storage.children(folder, lambda child: child.startswith(name + "-"))
+        if isinstance(self._find(folder), Folder):
+            children = self._children(folder, lambda child: child.startswith(name + "-"))
             present = {child.path: child for child in children}
         for index in range(count):
             path = f"{stem}-{index:05d}-of-{count:05d}{suffix}"
             if not isinstance(shard := present.get(path), File):
-                raise NotFound(f"the shard {quoted(path)} does not exist", file=path)
+                message = f"the shard {quoted(path)} does not exist{slash_hint(path)}"
+                raise NotFound(message, file=path)
             yield shard
 
     def _glob(self, segments: list[str]) -> Iterator[File | Folder]:
@@ -109,17 +177,18 @@ class Matcher:
         yield from level
 
     def _matching(self, folders: Iterable[Folder], segment: str) -> Iterator[File | Folder]:
-        def wanted(name: str) -> bool:
-            spelled_out = _visible(name) or name[0] == segment[0]
-            return spelled_out and fnmatch.fnmatchcase(name, segment)
-
+        fits = re.compile(fnmatch.translate(segment)).match
         for folder in folders:
             if segment == "**":
                 yield from self._walk(folder)
-            elif literal := self._storage.find(join(folder.path, segment)):
+            elif literal := self._find(join(folder.path, segment)):
                 yield literal
-            elif _WILDCARD.search(segment):
-                yield from self._storage.children(folder.path, wanted)
+            elif not _WILDCARD.search(segment):
+                continue
+            elif segment[0] in "_.":  # it spells out that hidden names are meant
+                yield from self._children(folder.path, lambda name: bool(fits(name)))
+            else:
+                yield from self._visible_children(folder.path, fits)
 
     def _walk(self, top: Folder) -> Iterator[File | Folder]:
         pending: list[tuple[Folder, frozenset[str]]] = [(top, frozenset())]
@@ -128,19 +197,21 @@ class Matcher:
             if folder.identity in ancestors:  # a link back up the tree
                 continue
             yield folder
-            for child in self._storage.children(folder.path, _visible):
+            for child in self._visible_children(folder.path):
                 if isinstance(child, Folder):
                     pending.append((child, ancestors | {folder.identity}))
                 else:
                     yield child
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith(("_", "."))
-
-
-def warn_of_missing_shards(files: Iterable[File]) -> None:
-    names = filter(None, (_SHARD_NAME.fullmatch(file.path) for file in files))
-    for (stem, total, _), found in Counter(name.groups() for name in names).items():
-        if found < int(total):
-            log.warning("only %d of the %d shards of %s are read", found, int(total), quoted(stem))
+def _oddity(file: File, name: str, segment: str | None) -> Oddity | None:
+    """None if the pattern asks for this very name."""
+    if segment is None:
+        if name[0] == "_":
+            return Oddity(file, is_doubtful(name), "hidden")
+        return Oddity(file, True, "doubted" if was_side_path(file.path) else "read")
+    if name == segment or not _WILDCARD.search(segment):
+        return None
+    # `*.pb` asks for such files, so one that holds no records is an error.
+    doubtful = is_doubtful(name) and not is_side_name(segment)
+    return Oddity(file, doubtful, "hidden" if name[0] == "_" and segment[0] != "_" else "read")

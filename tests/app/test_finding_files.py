@@ -96,7 +96,6 @@ def test_a_shard_set(server, folder):
     error = server.error(404, file_pattern=f"{folder.name}/d@2")
     assert error["file"] == f"{folder.name}/d-00001-of-00002"
     assert found(server, f"{folder.name}/d-*") == [0]
-    assert f"only 1 of the 2 shards of '{folder.name}/d'" in server.log()
     put(folder / "d-00001-of-00002", 1)
     put(folder / "e-00000-of-00001.gz", 2)
     assert found(server, f"{folder.name}/d@2,{folder.name}/e@1.gz") == [0, 1, 2]
