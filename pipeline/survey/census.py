@@ -1,5 +1,6 @@
 """Counts what records hold, key by key, at the speed of the parser's kernels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,19 @@ from pipeline.parsing.index import KeyIndex, entries_of, read_message
 from pipeline.parsing.protobuf_kernels import BAD
 from pipeline.runtime.limits import Limits
 from pipeline.survey import census_kernels
-from pipeline.survey.census_kernels import MAX_LEN, MIN_LEN, TALLY_COLUMNS
+from pipeline.survey.census_kernels import KINDS, MAX_LEN, MIN_LEN, TALLY_COLUMNS
 from pipeline.survey.specless import read_example
 from pipeline.tensors.dtypes import DType, dtype_named
 from pipeline.tensors.records import Records
 
 _MOST_CELLS = 1 << 20
 _UNSET = np.iinfo(np.int64).max
+_COMBINING: list[tuple[slice, np.ufunc]] = [
+    (slice(MIN_LEN), np.add),
+    (slice(MIN_LEN, MAX_LEN), np.minimum),
+    (slice(MAX_LEN, KINDS), np.maximum),
+    (slice(KINDS, None), np.bitwise_or),
+]
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,24 @@ class Census:
     def add(self, records: Records) -> None:
         while len(records):
             count = min(len(records), max(1, _MOST_CELLS // max(len(self._is_list), 1)))
-            if self._add_piece(Records(records.data, records.bounds[: count + 1])):
-                records = Records(records.data, records.bounds[count:])
+            if self._add_piece(part_of(records, 0, count)):
+                records = part_of(records, count, len(records))
+
+    def add_from(self, file: int, records: Records) -> None:
+        """The next records of a file, for a subclass to which their order matters."""
+        self.add(records)
+
+    def end_file(self, file: int) -> None:
+        """No more will come from it."""
+
+    def absorb(self, other: "Census") -> None:
+        """As if its records had been added here."""
+        self._extend(other._index.columns)
+        rows = [self._index.columns[key] for key in other._index.columns]
+        for part, combine in _COMBINING:
+            self._tallies[rows, part] = combine(self._tallies[rows, part], other._tallies[:, part])
+        self.records += other.records
+        self.others += other.others
 
     def seen(self, is_list: bool) -> list[Seen]:
         """Sorted by key."""
@@ -91,12 +114,16 @@ class Census:
                     records.data, cells, self._is_list, tallies, notes, scratch
                 ):
                     self._tallies = tallies
+                    self._tallied(records, cells)
                     break
             count, records = len(records), _canonical(records, np.flatnonzero(notes == BAD))
             others += count - len(records)
         self.records += len(records)
         self.others += others
         return True
+
+    def _tallied(self, records: Records, cells: Table) -> None:
+        """Told of each record once, in a form that the kernels accept."""
 
     def _learn_keys(self, records: Records, notes: Ints) -> bool:
         """From a few records, since the first usually shows them all. Notes the malformed."""
@@ -111,11 +138,20 @@ class Census:
             }
             if not (enough := enough - 1):
                 break
+        self._extend(keys)
+        return len(keys) > known
+
+    def _extend(self, more: Iterable[tuple[bool, bytes]]) -> None:
+        keys, known = dict.fromkeys([*self._index.columns, *more]), len(self._index.columns)
         self._limits.check("max_features", len(keys), "different features in the records")
         self._index = KeyIndex(keys, lists=True)
         self._is_list = np.array([is_list for is_list, _ in keys], np.int64)
         self._tallies = np.concatenate([self._tallies, _empty_tallies(len(keys) - known)])
-        return len(keys) > known
+
+
+def part_of(records: Records, start: int, stop: int) -> Records:
+    seeds = None if records.seeds is None else records.seeds[start:stop]
+    return Records(records.data, records.bounds[start : stop + 1], seeds)
 
 
 def _empty_tallies(keys: int) -> Table:

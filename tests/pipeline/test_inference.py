@@ -11,6 +11,7 @@ from pipeline.reading import pool
 from pipeline.runtime.errors import DataLoss, InvalidArgument, TooLarge
 from pipeline.runtime.limits import Limits
 from pipeline.survey import sampling
+from pipeline.survey.declared import Declared
 from pipeline.survey.inference import Survey, columns_for
 from pipeline.survey.specless import contents_json, read_example
 from pipeline.tensors.records import Records
@@ -120,6 +121,70 @@ def test_a_feature_that_no_spec_fits_is_never_dropped_silently(records, message)
     survey = surveyed(records)
     assert survey.all_specs()["features"] == {"ok": ONE_INT}
     assert len(survey.statistics()["features"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["a/*"], ["a/b/c", "a/x", "a/steps"]),
+        (["z", "*/x", "a/x"], ["z", "a/x"]),
+        (["a*b*c"], ["a/b/c"]),
+        (["s*"], ["s*"]),
+        (["s**"], ["s*", "sun"]),
+        (["[*]?"], ["[0]?"]),
+    ],
+)
+def test_a_name_may_hold_a_star_but_is_taken_literally_first(names, expected):
+    keys = ["a/x", "a/b/c", "z", "s*", "sun", "[0]?"]
+    found = specs([example({key: [1] for key in keys}, {"a/steps": [[1]]})], features=names)
+    assert [*found["features"], *found["sequence_features"]] == expected
+
+
+def columns(survey, **options):
+    return columns_for(FeatureOptions.read(options, Limits()), survey, Limits())
+
+
+def names_of(survey, **options):
+    return [column.name for column in columns(survey, **options)]
+
+
+def test_declared_specs_stand_in_for_a_survey():
+    declared = Declared({"a/x": RAGGED_INTS, "a/y": ONE_INT, "b": ONE_INT})
+    assert names_of(declared) == names_of(declared, features="auto") == ["a/x", "a/y", "b"]
+    assert names_of(declared, features=["b", "a/*"]) == ["b", "a/x", "a/y"]
+    assert names_of(declared, features={"mine": "int64"}) == ["mine"]
+    with pytest.raises(InvalidArgument, match=r"the nearest name is 'a/\*'"):
+        columns(declared, features=["a"])
+    merged = Declared.merged({"one": {"a": ONE_INT, "b": ONE_INT}, "two": {"a": ONE_INT}})
+    assert names_of(merged, features=["a"]) == ["a"]
+    with pytest.raises(InvalidArgument, match=r"'b' is .* source 'one', but absent in 'two'"):
+        columns(merged)
+
+
+def test_sources_are_surveyed_together_and_types_that_differ_name_them():
+    web = [example(id=[1], x=[1], only=[1])]
+    code = [example({"id": [2], "x": [0.5, 1.5]}, {"steps": [[1]]})]
+    merged = Survey.merged({"web": surveyed(web), "code": surveyed(code)})
+    together = surveyed(web + code).statistics()
+    assert {name: merged.statistics()[name] for name in together} == together
+    assert [column.kind for column in columns(merged, features=["id", "only"])] == [
+        "dense",
+        "ragged",
+    ]
+    for refused in merged.all_specs, lambda: columns(merged, features="auto"):
+        with pytest.raises(InvalidArgument, match=r"float32 in the source 'code'.* int64 in 'web'"):
+            refused()
+
+
+def test_a_key_that_the_sample_lacks_is_warned_of():
+    survey = surveyed([example({"landcover": [1], "LAND": [1], "blank": None}, {"steps": [[1]]})])
+    given = dict.fromkeys(["landcover", "blank", "LANDCOVER", "steps"], RAGGED_INTS)
+    warnings = survey.absent_features(columns(survey, features=given))
+    assert [(each["code"], each["message"].partition("; ")[2]) for each in warnings] == [
+        ("absent_feature", "the nearest key is 'landcover'"),
+        ("absent_feature", "the nearest key is 'steps', which belongs in sequence_features"),
+    ]
+    assert surveyed([]).absent_features(columns(survey, features=given)) == []
 
 
 def test_odd_keys():
@@ -274,6 +339,7 @@ def test_damage_is_left_to_the_stream_unless_nothing_can_be_read(tmp_path):
     flip_bit(tmp_path / "part-00000", 15)
     survey = survey_in(tmp_path)
     assert (survey.records, survey.sample["complete"]) == (9, False)
+    assert (survey.damage.details["file"], survey.damage.details["record"]) == ("part-00000", 0)
     (tmp_path / "part-00000").write_text("id,label\n1,2\n3,4\n")
     with pytest.raises(DataLoss, match="not TFRecord"):
         survey_in(tmp_path)
