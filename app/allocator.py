@@ -1,9 +1,10 @@
 """Tunes glibc's allocator for a stream's steady churn of buffers of a few megabytes."""
 
-import asyncio
 import ctypes
 import gc
 import platform
+
+import anyio
 
 from pipeline.engine import Engine
 from pipeline.runtime.limits import GIB, MIB
@@ -26,10 +27,10 @@ async def return_freed_memory(engine: Engine) -> None:
     """Gives it back after all, whenever the streams have come to need much less than they did."""
     budget = engine.resources.budget
     while _libc:
-        await asyncio.sleep(_TRIM_EVERY_SECONDS)
+        await anyio.sleep(_TRIM_EVERY_SECONDS)
         if budget.reserved < budget.peak // 2:
             budget.peak = budget.reserved
-            await asyncio.sleep(_TRIM_EVERY_SECONDS)  # closed streams' sockets take a moment
+            await anyio.sleep(_TRIM_EVERY_SECONDS)  # closed streams' sockets take a moment
             gc.collect()
             await engine.resources.compute.run(_libc.malloc_trim, 0)
         elif not budget.reserved:

@@ -1,11 +1,12 @@
 """Puts the routes, the guard and the engine together."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import anyio
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -13,17 +14,24 @@ from starlette.responses import Response
 from app import routes
 from app.discovery import modules_of
 from app.guard import Guard
+from app.request_memory import SPARE_BYTES, RequestMemory
 from app.responses import json_response
 from app.schemas import describe
 from app.settings import Settings
+from app.startup import Startup
 from pipeline.engine import Engine
 from pipeline.runtime.errors import InvalidArgument, NotFound, quoted
+from pipeline.runtime.memory import Budget
 
 
 class Application(FastAPI):
-    """Routes under /v1 wait until whoever runs it has loaded the kernels and set `state.ready`."""
+    """For any ASGI server, as in `uvicorn --factory app.application:Application`.
 
-    def __init__(self, settings: Settings) -> None:
+    Without `settings` it reads the `RECORDFEED_` variables.
+    """
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        settings = settings or Settings()
         engine = Engine(
             settings.root,
             settings,
@@ -32,9 +40,13 @@ class Application(FastAPI):
             settings.state_folder(),
         )
 
+        self.startup = Startup(engine)
+        self.request_memory = partial(RequestMemory, engine.resources.budget, Budget(SPARE_BYTES))
+
         @asynccontextmanager
         async def lifespan(_: FastAPI) -> AsyncIterator[None]:
             async with engine:
+                self.startup.begin()
                 yield
 
         super().__init__(
@@ -42,11 +54,14 @@ class Application(FastAPI):
             version=version("recordfeed"),
             description="TFRecord files as parsed, shuffled batches.",
             lifespan=lifespan,
+            docs_url=None,  # that one needs a CDN
             redoc_url=None,
             exception_handlers={HTTPException: _no_such_route},
         )
-        self.state.engine, self.state.ready = engine, asyncio.Event()
-        self.add_middleware(Guard, settings, engine, self.state.ready)
+        self.state.engine = engine
+        self.state.large_requests = anyio.CapacityLimiter(1)
+        self.state.small_requests = anyio.CapacityLimiter(engine.resources.compute.size + 2)
+        self.add_middleware(Guard, settings, engine, self.startup, self.request_memory)
         for module in modules_of(routes).values():
             self.include_router(module.router)
 

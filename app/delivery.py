@@ -1,51 +1,45 @@
 """The one path from a stream to a client. HTTP and WebSocket differ only in their Sink."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
-from typing import Any, Protocol
+from itertools import chain
+from typing import TypeAlias
 
 from pipeline.engine import Engine
-from pipeline.messages.base import Format, Piece
-from pipeline.messages.formats import FORMATS
+from pipeline.messages.base import Format, Piece, admit_beside
 from pipeline.options.stream import StreamOptions
 from pipeline.runtime.errors import Error
+from pipeline.runtime.memory import Meter
+from pipeline.streaming.stream import Batch
 
-Message = list[Piece]
-
-
-class Sink(Protocol):
-    async def send(self, encoding: Format, messages: list[tuple[int | None, Message]]) -> None:
-        """Each message comes with its index if it is a batch. Waits while the client is behind."""
-
-    async def fail(self, encoding: Format, error: Error) -> None: ...
+Message: TypeAlias = list[Piece]
+Sink: TypeAlias = Callable[[list[Message], Sequence[Batch]], Awaitable[None]]
+"""Takes messages, and the batches that they are, if any. Returns once their bytes have left."""
 
 
 def error_message(encoding: Format, error: Error) -> Message:
     return encoding.message({"type": "error", "error": error.as_json()})
 
 
-async def deliver(engine: Engine, options: StreamOptions, sink: Sink) -> None:
-    """Batches, then exactly one `end` or `error`."""
-    encoding = FORMATS[options.format]()
-    try:
-        with closing(await engine.open_stream(options, encoding.render)) as stream:
-            while batches := await stream.next():
-                await send_batches(
-                    engine, sink, encoding, [(batch.fields, batch.body) for batch in batches]
-                )
-        await sink.send(encoding, [(None, encoding.message(stream.end_fields()))])
-    except Error as error:
-        await sink.fail(encoding, error)
+async def deliver(engine: Engine, options: StreamOptions, encoding: Format, sink: Sink) -> None:
+    """Batches, then the `end`. A failure is raised in its place."""
+    with closing(await engine.open_stream(options, encoding.render)) as stream:
+        while batches := await stream.next():
+            await sink(messages_of(engine, encoding, batches), batches)
+            del batches  # the next call gives their memory back, so nothing may still hold them
+    await sink([encoding.message(stream.end_fields())], ())
 
 
-async def send_batches(
-    engine: Engine, sink: Sink, encoding: Format, batches: Iterable[tuple[dict[str, Any], Any]]
-) -> None:
-    messages = [(fields["index"], encoding.message(fields, body)) for fields, body in batches]
-    engine.resources.totals.bytes_sent += sum(
-        len(piece) for _, message in messages for piece in message
+def messages_of(engine: Engine, encoding: Format, batches: Sequence[Batch]) -> list[Message]:
+    message = encoding.message
+    messages = [message(batch.fields, batch.body) for batch in batches]
+    engine.resources.totals.bytes_sent += sum(map(len, chain.from_iterable(messages)))
+    return messages
+
+
+async def rendered(engine: Engine, encoding: Format, batch: Batch, meter: Meter) -> Batch:
+    """A named stream's batch. The meter has its tensors too, which may outlast their lease."""
+    admit_beside(meter, batch.body.nbytes)
+    return Batch(
+        batch.fields, await engine.resources.compute.run(encoding.render, batch.body, meter)
     )
-    await sink.send(encoding, messages)
-    # A send to a client that has left returns at once; let the watcher notice.
-    await asyncio.sleep(0)

@@ -1,15 +1,18 @@
 """Stands before every route: decides who may ask, and gives every failure the one error shape."""
 
-import asyncio
 import hmac
 import re
+from collections.abc import Callable
+from contextlib import closing
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.request_memory import MEMORY, RequestMemory
 from app.responses import error_response
 from app.settings import Settings, is_loopback
+from app.startup import Startup
 from pipeline.engine import Engine
 from pipeline.runtime.errors import PermissionDenied, Unauthenticated, quoted, reportable
 
@@ -19,13 +22,20 @@ _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d+)?")
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, settings: Settings, engine: Engine, ready: asyncio.Event
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        engine: Engine,
+        startup: Startup,
+        memory: Callable[[], RequestMemory],
     ) -> None:
         self._app = app
         self._engine = engine
-        self._ready = ready
+        self._startup = startup
+        self._memory = memory
         self._token = settings.token and settings.token.get_secret_value().strip().encode()
         self._local_only = not self._token and is_loopback(settings.host)
+        self._unguarded = not self._token and not settings.no_auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -37,19 +47,33 @@ class Guard:
             started = True
             await send(message)
 
-        try:
-            public = bool(_PUBLIC.fullmatch(scope["path"]))
-            self._check(Headers(scope=scope), public)
-            if not public:
-                await self._ready.wait()
-            await self._app(scope, receive, send_noting_start)
-        except ClientDisconnect:
-            pass
-        except Exception as failure:
-            error = reportable(failure)
-            self._engine.resources.totals.errors[error.code] += 1
-            if not started:
-                await error_response(error)(scope, receive, send)
+        self._startup.begin()
+        scope[MEMORY] = self._memory()
+        with closing(scope[MEMORY]):
+            try:
+                route = scope["path"].removeprefix(scope.get("root_path", ""))
+                public = bool(_PUBLIC.fullmatch(route))
+                self._check(Headers(scope=scope), public)
+                if not public:
+                    self._check_address(scope)
+                    await self._startup.wait()
+                await self._app(scope, receive, send_noting_start)
+            except ClientDisconnect:
+                pass
+            except Exception as failure:
+                error = reportable(failure)
+                self._engine.resources.totals.errors[error.code] += 1
+                if not started:
+                    await error_response(error)(scope, receive, send)
+
+    def _check_address(self, scope: Scope) -> None:
+        """Under another server, the settings do not say where it listens."""
+        address, port = scope.get("server") or ("", None)  # a Unix socket has no port
+        if self._unguarded and port and not is_loopback(address):
+            raise PermissionDenied(
+                f"anyone who can reach {quoted(address)} could read the data: "
+                "set RECORDFEED_TOKEN, or RECORDFEED_NO_AUTH=1"
+            )
 
     def _check(self, headers: Headers, public: bool) -> None:
         host = headers.get("host", "localhost")

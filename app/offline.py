@@ -1,6 +1,5 @@
 """What the commands that read files without a server have in common."""
 
-import asyncio
 import logging
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
+import anyio
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
@@ -42,7 +42,7 @@ def run_locally(
         async with Engine(root, settings, settings.threads, follow_symlinks=True) as engine:
             return await work(engine, relative)
 
-    return asyncio.run(run())
+    return anyio.run(run)
 
 
 def _root_of(patterns: Sequence[str]) -> tuple[str, list[str]]:

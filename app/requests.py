@@ -1,25 +1,28 @@
 """Gets options out of a request, from its body or its query string."""
 
-import asyncio
-import json
 import re
-import sys
-from collections import Counter
-from collections.abc import Awaitable
-from itertools import chain
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
+import anyio
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
+from app.json_text import cost_of, parse_json, without_repeats
+from app.request_memory import RequestMemory, memory_of
 from pipeline.engine import Engine
+from pipeline.options.attr import Context
 from pipeline.options.base import Options
-from pipeline.runtime.errors import InvalidArgument, quoted
-from pipeline.runtime.limits import KIB, Limits
+from pipeline.runtime.errors import reportable
+from pipeline.runtime.limits import KIB, MIB
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=Options)
 
 _SMALL_BODY = 16 * KIB  # read on the event loop, which is quicker than a hop to a thread
+_LARGE_BODY = MIB
+_COST = "recordfeed.cost"  # in the scope of a request whose body is not small
+_IS_LARGE = "recordfeed.is_large"
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*["\]])')
 
 
@@ -28,61 +31,47 @@ def engine_of(connection: HTTPConnection) -> Engine:
     return engine
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(members := dict(pairs)) < len(pairs):
-        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise InvalidArgument(f"{quoted(name)} is given twice")
-    return members
+async def on_thread(connection: HTTPConnection, work: Callable[[], Result]) -> Result:
+    """A request's own work, which must not take the streams' threads. Large requests take turns
+    on one thread, since they need the GIL, and every other client would wait behind each."""
+    state = connection.app.state
+    turns = state.large_requests if _IS_LARGE in connection.scope else state.small_requests
+    return await anyio.to_thread.run_sync(work, limiter=turns)
 
 
-def parse_json(text: bytes | str, limits: Limits, name: str | None = None) -> Any:
-    """A request's JSON or, given a name, the value of that one option."""
-    try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-    except RecursionError:
-        limits.check("max_json_depth", sys.getrecursionlimit(), "levels of nesting, about")
-    except ValueError as error:
-        raise InvalidArgument(f"{name or 'the request'} is not JSON: {error}") from None
-    is_object = name is None and isinstance(value, dict)
-    for option, content in (value if is_object else {name or "the request": value}).items():
-        _check_value(option, content, int(is_object), limits)
-    return value
+async def json_from(connection: HTTPConnection, text: bytes | bytearray) -> Any:
+    limits, memory = engine_of(connection).limits, memory_of(connection)
+    if len(text) <= _SMALL_BODY:
+        return parse_json(text, limits)
+    if len(text) > _LARGE_BODY:
+        connection.scope[_IS_LARGE] = True
 
+    def parse() -> Any:
+        cost = connection.scope[_COST] = cost_of(text)
+        memory.claim("body", cost.peak)
+        return parse_json(text, limits)
 
-def _check_value(option: str, value: Any, depth: int, limits: Limits) -> None:
-    level = [option, value]
-    while level:
-        # Half a surrogate pair is no text, except that it spells a file name's stray byte.
-        errors = "surrogateescape" if option == "file_pattern" else "strict"
-        try:
-            "".join([each for each in level if type(each) is str]).encode(errors=errors)
-        except UnicodeError:
-            raise InvalidArgument(
-                f"{quoted(option)} holds text that is not valid Unicode"
-            ) from None
-        if level := [each for each in level if type(each) is list or type(each) is dict]:
-            limits.check("max_json_depth", depth := depth + 1, "levels of nesting, at least")
-        values = [each.values() for each in level if type(each) is dict]
-        level = list(chain.from_iterable(level + values))
+    return await on_thread(connection, parse)
 
 
 async def read_json(request: Request) -> Any:
     """Whatever the content type says, so that a plain `curl -d` works."""
-    engine, body = engine_of(request), bytearray()
+    limits, body = engine_of(request).limits, bytearray()
     declared = int(request.headers.get("content-length", 0))
-    engine.limits.check("max_body_bytes", declared, "bytes in the request's body")
+    limits.check("max_body_bytes", declared, "bytes in the request's body")
     async for piece in request.stream():
+        size = len(body) + len(piece)
+        limits.check("max_body_bytes", size, "bytes in the request's body")
+        if size > _SMALL_BODY:
+            memory_of(request).claim("body", size)
         body += piece
-        engine.limits.check("max_body_bytes", len(body), "bytes in the request's body")
-    if len(body) <= _SMALL_BODY:
-        return parse_json(bytes(body), engine.limits)
-    return await engine.resources.compute.run(parse_json, bytes(body), engine.limits)
+    return await json_from(request, body)
 
 
 def read_query(request: Request) -> dict[str, Any]:
     """Values stay text, for their options to read, except for maps and lists."""
     limits = engine_of(request).limits
-    return _without_repeats(
+    return without_repeats(
         [
             (name, parse_json(text, limits, name) if _LOOKS_LIKE_JSON.match(text) else text)
             for name, text in request.query_params.multi_items()
@@ -90,9 +79,25 @@ def read_query(request: Request) -> dict[str, Any]:
     )
 
 
-async def validated(model: type[Model], given: Any, engine: Engine) -> Model:
+@dataclass(kw_only=True)
+class _ChargedContext(Context):
+    memory: RequestMemory
+
+    def admit(self, size: int) -> None:
+        super().admit(size)
+        self.memory.claim("declared tensors", self.declared)
+
+
+def context_of(connection: HTTPConnection) -> Context:
+    return _ChargedContext(engine_of(connection).limits, memory=memory_of(connection))
+
+
+async def validated(model: type[Model], given: Any, connection: HTTPConnection) -> Model:
     """On a thread, since options may declare large tensors."""
-    return await engine.resources.compute.run(model.read, given, engine.limits)
+    options = await on_thread(connection, lambda: model.read(given, context_of(connection)))
+    if cost := connection.scope.get(_COST):
+        memory_of(connection).claim("body", cost.value)  # a stream keeps this much for long
+    return options
 
 
 async def read_options(model: type[Model], request: Request) -> Model:
@@ -100,33 +105,33 @@ async def read_options(model: type[Model], request: Request) -> Model:
     given: Any = read_query(request)
     if request.method == "POST":
         body = await read_json(request)
-        given = (
-            _without_repeats([*given.items(), *body.items()]) if isinstance(body, dict) else body
-        )
-    return await validated(model, given, engine_of(request))
+        given = without_repeats([*given.items(), *body.items()]) if isinstance(body, dict) else body
+    return await validated(model, given, request)
 
 
-async def first_of(work: Awaitable[Result], watcher: Awaitable[object]) -> Result:
-    """The work's result. If the watcher ends first, it means that the client has left."""
-    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(watcher)
+async def watched(
+    work: Awaitable[Result], watch: Callable[[], Coroutine[Any, Any, NoReturn]]
+) -> Result:
+    """The work's result, unless `watch` raises first. The failure that comes out is a fresh one,
+    which keeps no frame of either alive."""
     try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            watching.result()
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        watching.cancel()
-        await asyncio.gather(working, watching, return_exceptions=True)
-        del work, watcher, working, watching  # their errors refer to this frame
+        async with anyio.create_task_group() as group:
+            group.start_soon(watch)
+            result = await work
+            group.cancel_scope.cancel()
+        return result
+    except ExceptionGroup as failures:
+        has_left = failures.subgroup(ClientDisconnect) is not None
+        error = None if has_left else reportable(failures.exceptions[0])
+    raise error.copy() if error else ClientDisconnect
 
 
 async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
     """Starlette lets a handler run on after its client has gone; this does not."""
 
-    async def disconnect() -> None:
+    async def disconnect() -> NoReturn:
         while (await request.receive())["type"] != "http.disconnect":
             pass
+        raise ClientDisconnect
 
-    return await first_of(work, disconnect())
+    return await watched(work, disconnect)

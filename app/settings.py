@@ -6,21 +6,27 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, FilePath, SecretStr, model_validator
+from pydantic import ByteSize, Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from pipeline.runtime.limits import Limits
+from pipeline.runtime.limits import MIB, Limits
+from pipeline.runtime.machine import usable_memory
+
+_BESIDE_THE_LIMIT = 512 * MIB  # for the process itself
 
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
     except ValueError:
         return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
 
 class Settings(BaseSettings, Limits):
-    model_config = SettingsConfigDict(env_prefix="RECORDFEED_", env_ignore_empty=True)
+    model_config = SettingsConfigDict(
+        env_prefix="RECORDFEED_", env_ignore_empty=True, hide_input_in_errors=True
+    )
 
     root: str = Field(default=".", description="A folder or object-store URL. It is only read.")
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
@@ -38,6 +44,12 @@ class Settings(BaseSettings, Limits):
     tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
     tls_key: FilePath | None = Field(default=None, description="Its key, if in a separate file.")
     log_format: Literal["text", "json"] = Field(default="text", description="`text` or `json`.")
+
+    def model_post_init(self, _: object) -> None:
+        if "memory_limit" not in self.model_fields_set and (allowed := usable_memory()):
+            fitting = max(allowed - _BESIDE_THE_LIMIT, allowed // 4)
+            self.memory_limit = ByteSize(min(self.memory_limit, fitting))
+            self.model_fields_set.remove("memory_limit")  # each node of a cluster finds its own
 
     def state_folder(self) -> Path | None:
         """None if the default one would lie under ROOT."""

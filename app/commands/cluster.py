@@ -19,8 +19,8 @@ Address = Annotated[
 ]
 
 
-@cluster.callback()
 def _need_ray() -> None:
+    """Each command asks this itself: a callback would come before its `--help`."""
     if not find_spec("ray"):
         raise InvalidArgument("a cluster needs the `ray` extra: pip install '.[ray]'")
 
@@ -32,6 +32,7 @@ def up(address: Address = "auto", **flags: Any) -> None:
 
     Each listens on its node's own address unless --host is given.
     """
+    _need_ray()
     from app.cluster import connected, start
 
     settings = read_settings(flags)
@@ -47,6 +48,7 @@ def up(address: Address = "auto", **flags: Any) -> None:
 @cluster.command()
 def status(address: Address = "auto") -> None:
     """Print each node's address, its server's state and URL. Exits with 1 unless all are ready."""
+    _need_ray()
     from app.cluster import connected, replicas
 
     with connected(address):
@@ -59,6 +61,7 @@ def status(address: Address = "auto") -> None:
 @cluster.command()
 def down(address: Address = "auto") -> None:
     """Shut all the servers down. The Ray cluster itself stays."""
+    _need_ray()
     from app.cluster import connected, stop
 
     with connected(address):

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from app.json_text import parse_json
 from app.offline import Patterns, progress_bar, run_locally
-from app.requests import parse_json
 from pipeline.engine import Engine
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.runtime.limits import MIB

@@ -1,4 +1,4 @@
-"""The browser page at / and its files. They hold no data, so they need no token."""
+"""The pages at / and /docs, and their files. They hold no data, so they need no token."""
 
 from pathlib import Path
 
@@ -36,6 +36,11 @@ _HEADERS = {
 @router.get("/")
 async def page() -> Response:
     return await static_file("index.html")
+
+
+@router.get("/docs")
+async def reference() -> Response:
+    return await static_file("reference.html")
 
 
 @router.get("/static/{name}")

@@ -21,6 +21,6 @@ async def readyz(request: Request) -> Response:
     """The kernels are compiled, and the server is not shutting down."""
     if engine_of(request).stopping:
         return error_response(Unavailable("the server is shutting down"))
-    if not request.app.state.ready.is_set():
-        return error_response(Unavailable("the kernels are still being compiled"))
+    if obstacle := request.app.startup.obstacle:
+        return error_response(Unavailable(obstacle.message))
     return json_response({"status": "ready"})

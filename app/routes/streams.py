@@ -7,14 +7,18 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
+from app.delivery import messages_of, rendered
+from app.request_memory import memory_of
 from app.requests import engine_of, read_options, read_query, while_connected
 from app.responses import json_response
 from app.schemas import body_of, query_of
+from app.sending import PiecesResponse
 from pipeline.messages.formats import FORMATS
 from pipeline.options.base import Count, Options, Text
 from pipeline.options.queue import QueueOptions
 from pipeline.options.stream import Format
 from pipeline.runtime.errors import InvalidArgument
+from pipeline.runtime.memory import Meter
 
 router = APIRouter(prefix="/v1/streams", tags=["named streams"])
 
@@ -79,13 +83,12 @@ async def next_batch(name: str, request: Request) -> Response:
     batch = await while_connected(request, named.take(holder, seconds, _PATIENCE_SECONDS, True))
     if batch is None:
         return Response(status_code=204)
+    encoding = FORMATS[options.format or named.options.format]()
+    try:
+        batch = await rendered(engine, encoding, batch, Meter(engine.limits, memory_of(request)))
+    except BaseException:
+        named.release(holder)  # nothing was sent, so even "at most once" need not lose it
+        raise
     if not options.consumer:
         named.acknowledge(batch.fields["index"])
-    encoding = FORMATS[options.format or named.options.format]()
-    body = await engine.resources.compute.run(
-        lambda: b"".join(
-            encoding.message(batch.fields, encoding.render(batch.body, lambda _: None))
-        )
-    )
-    engine.resources.totals.bytes_sent += len(body)
-    return Response(body, media_type=encoding.media_type)
+    return PiecesResponse(messages_of(engine, encoding, [batch])[0], encoding.media_type)

@@ -1,18 +1,20 @@
 """WS /v1/batches: a stream of the connection's own, or a share of a named one."""
 
-import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
+import anyio
 from fastapi import APIRouter, WebSocket
-from starlette.websockets import WebSocketDisconnect, WebSocketState
+from starlette.requests import ClientDisconnect
+from starlette.websockets import WebSocketDisconnect
 
-from app.delivery import Message, deliver, error_message, send_batches
-from app.protocol import WRITE
-from app.requests import engine_of, first_of, parse_json, validated
+from app.delivery import Message, deliver, error_message, messages_of, rendered
+from app.request_memory import memory_of
+from app.requests import engine_of, json_from, validated, watched
 from app.responses import close_code
+from app.sending import send_messages
 from pipeline.engine import Engine
 from pipeline.messages.base import Format
 from pipeline.messages.formats import FORMATS
@@ -20,6 +22,10 @@ from pipeline.options.base import BoundOptions, Count, Options, Positive, Text
 from pipeline.options.stream import Format as FormatName
 from pipeline.options.stream import StreamOptions
 from pipeline.runtime.errors import Error, InvalidArgument, reportable
+from pipeline.runtime.memory import Meter
+from pipeline.runtime.tasks import Signal
+from pipeline.streaming.named import NamedStream
+from pipeline.streaming.stream import Batch
 
 router = APIRouter()
 
@@ -40,66 +46,109 @@ class _Ack(Options):
     ack: Count
 
 
-class _SocketSink:
+class _Conversation:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        self._engine = engine_of(socket)
+        self._encoding = FORMATS["json"]()
+        self._window: int | None = None
         self._unacknowledged: deque[int] = deque()
-        self._acknowledged = asyncio.Event()
-        self.window: int | None = None
-        self.on_ack: Callable[[int], None] = lambda _: None
+        self._acknowledged = Signal()
+        self._on_ack: Callable[[int], None] | None = None
         self.error: Error | None = None
 
-    async def room_for(self, batches: int) -> None:
-        while self.window and len(self._unacknowledged) + batches > self.window:
-            self._acknowledged.clear()
+    async def run(self) -> None:
+        try:
+            options = await self._read_options()
+            self._window = options.window
+            serving = self._share(options) if isinstance(options, _Join) else self._stream(options)
+            await watched(serving, self._read_acks)
+        except ClientDisconnect:
+            raise
+        except Exception as failure:
+            await self._fail(reportable(failure))
+
+    async def _read_options(self) -> _Join | _OwnStream:
+        with anyio.move_on_after(_SECONDS_FOR_OPTIONS) as waiting:
+            text = await self._receive()
+        if waiting.cancelled_caught:
+            raise InvalidArgument(f"no options came within {_SECONDS_FOR_OPTIONS} seconds")
+        given = await json_from(self._socket, text)
+        self._encoding = _format_of(given, self._engine)
+        if isinstance(given, dict) and "stream" in given:
+            return await validated(_Join, given, self._socket)
+        return await validated(_OwnStream, given, self._socket)
+
+    async def _stream(self, options: _OwnStream) -> None:
+        try:
+            await deliver(self._engine, options, self._encoding, self._send)
+        except Error as error:
+            await self._fail(reportable(error))
+        # Closing now would fail the acknowledgements that the client still means to send.
+        await self._room_for(self._window or 0)
+
+    async def _share(self, join: _Join) -> None:
+        named, counts = self._engine.named[join.stream], {"batches": 0, "records": 0}
+        self._on_ack = named.acknowledge
+        named.connections += 1
+        try:
+            while (records := await self._pass_on(named)) is not None:
+                counts["batches"] += 1
+                counts["records"] += records
+                await self._room_for(1)
+            await self._send([self._encoding.message(named.end_fields(self) | counts)], ())
+        finally:
+            named.connections -= 1
+            named.release(self)
+
+    async def _pass_on(self, named: NamedStream) -> int | None:
+        """Sends one batch and returns its size, unless all are delivered."""
+        if (batch := await named.take(self, named.options.lease_seconds)) is None:
+            return None
+        meter = Meter(self._engine.limits, memory_of(self._socket))
+        batch = await rendered(self._engine, self._encoding, batch, meter)
+        await self._send(messages_of(self._engine, self._encoding, [batch]), [batch])
+        meter.release()
+        return int(batch.fields["size"])
+
+    async def _send(self, messages: list[Message], batches: Sequence[Batch]) -> None:
+        if not (self._window and batches):
+            return await send_messages(self._socket, messages, self._encoding.is_text)
+        sent = 0
+        while sent < len(batches):
+            await self._room_for(1)
+            fitting = slice(sent, sent + self._window - len(self._unacknowledged))
+            self._unacknowledged += [batch.fields["index"] for batch in batches[fitting]]
+            await send_messages(self._socket, messages[fitting], self._encoding.is_text)
+            sent = fitting.stop
+
+    async def _room_for(self, batches: int) -> None:
+        while self._window and len(self._unacknowledged) + batches > self._window:
             await self._acknowledged.wait()
 
-    async def send(self, encoding: Format, messages: list[tuple[int | None, Message]]) -> None:
-        write = self._socket.scope["state"][WRITE]
-        if not self.window:
-            await write([message for _, message in messages], encoding.is_text)
-            return
-        for index, message in messages:
-            if index is not None:
-                await self.room_for(1)
-                self._unacknowledged.append(index)
-            await write([message], encoding.is_text)
-
-    async def fail(self, encoding: Format, error: Error) -> None:
+    async def _fail(self, error: Error) -> None:
         self.error = error.copy()
-        engine_of(self._socket).resources.totals.errors[error.code] += 1
-        await self.send(encoding, [(None, error_message(encoding, error))])
+        self._engine.resources.totals.errors[error.code] += 1
+        await self._send([error_message(self._encoding, error)], ())
 
-    async def receive(self) -> Any:
+    async def _receive(self) -> bytes:
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        text, engine = message.get("text"), engine_of(self._socket)
-        return parse_json(message["bytes"] if text is None else text.encode(), engine.limits)
+            raise ClientDisconnect
+        text = message.get("text")
+        data: bytes = message["bytes"] if text is None else text.encode()
+        self._engine.limits.check("max_body_bytes", len(data), "bytes in the message")
+        return data
 
-    async def read_acks(self) -> None:
+    async def _read_acks(self) -> NoReturn:
         while True:
-            index = _Ack.read(await self.receive(), engine_of(self._socket).limits).ack
+            given = await json_from(self._socket, await self._receive())
+            index = _Ack.read(given, self._engine.limits).ack
             while index in self._unacknowledged:
-                self.on_ack(self._unacknowledged.popleft())
-            self._acknowledged.set()
-
-
-async def _share(engine: Engine, join: _Join, encoding: Format, sink: _SocketSink) -> None:
-    named, counts = engine.named[join.stream], {"batches": 0, "records": 0}
-    sink.on_ack = named.acknowledge
-    named.connections += 1
-    try:
-        while batch := await named.take(sink, named.options.lease_seconds):
-            body = await engine.resources.compute.run(encoding.render, batch.body, lambda _: None)
-            await send_batches(engine, sink, encoding, [(batch.fields, body)])
-            counts["batches"] += 1
-            counts["records"] += batch.fields["size"]
-            await sink.room_for(1)
-        await sink.send(encoding, [(None, encoding.message(named.end_fields(sink) | counts))])
-    finally:
-        named.connections -= 1
-        named.release(sink)
+                done = self._unacknowledged.popleft()
+                if self._on_ack:
+                    self._on_ack(done)
+            self._acknowledged.notify()
 
 
 def _format_of(given: Any, engine: Engine) -> Format:
@@ -112,41 +161,10 @@ def _format_of(given: Any, engine: Engine) -> Format:
     return FORMATS[name or (named.options.format if named else "json")]()
 
 
-async def _converse(socket: WebSocket, sink: _SocketSink) -> None:
-    engine, encoding = engine_of(socket), FORMATS["json"]()
-
-    async def serve(options: _Join | _OwnStream) -> None:
-        sink.window = options.window
-        if isinstance(options, _Join):
-            await _share(engine, options, encoding, sink)
-        else:
-            await deliver(engine, options, sink)
-            # Closing now would fail the acknowledgements that the client still means to send.
-            await sink.room_for(sink.window or 0)
-
-    try:
-        try:
-            given = await asyncio.wait_for(sink.receive(), _SECONDS_FOR_OPTIONS)
-        except TimeoutError:
-            raise InvalidArgument(
-                f"no options came within {_SECONDS_FOR_OPTIONS} seconds"
-            ) from None
-        encoding = _format_of(given, engine)
-        if isinstance(given, dict) and "stream" in given:
-            await first_of(serve(await validated(_Join, given, engine)), sink.read_acks())
-        else:
-            await first_of(serve(await validated(_OwnStream, given, engine)), sink.read_acks())
-    except WebSocketDisconnect:
-        raise
-    except Exception as failure:
-        if socket.application_state == socket.client_state == WebSocketState.CONNECTED:
-            await sink.fail(encoding, reportable(failure))
-
-
 @router.websocket("/v1/batches")
 async def batches(socket: WebSocket) -> None:
     await socket.accept()
-    sink = _SocketSink(socket)
-    with suppress(WebSocketDisconnect):
-        await _converse(socket, sink)
-        await socket.close(close_code(sink.error))
+    conversation = _Conversation(socket)
+    with suppress(ClientDisconnect, WebSocketDisconnect):
+        await conversation.run()
+        await socket.close(close_code(conversation.error))

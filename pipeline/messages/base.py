@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
+from pipeline.runtime.memory import Meter
 from pipeline.tensors.records import Admit
 from pipeline.tensors.types import Features
 
@@ -24,5 +25,12 @@ class Format(Protocol):
     def message(self, fields: Mapping[str, Any], body: Any = None) -> list[Piece]:
         """One whole message. `body` comes from `render`."""
 
-    def framed(self, message: list[Piece]) -> list[Piece]:
-        """The message as it stands among others in an HTTP stream."""
+    def framed(self, messages: list[list[Piece]]) -> list[Piece]:
+        """The messages as they stand in an HTTP stream."""
+
+
+def admit_beside(admit: Admit, size: int) -> None:
+    """For a batch in another form, which takes memory but adds nothing to --max-batch-bytes."""
+    if isinstance(admit, Meter):
+        admit.batch -= size
+    admit(size)

@@ -15,7 +15,7 @@ def _ascii(text: str) -> Bytes:
 
 
 _BASE64 = _ascii(string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/")
-_HEX, _BEFORE_HEX, _BEFORE_BASE64 = _ascii("0123456789abcdef"), _ascii("\\u00"), _ascii('{"b64":"')
+_HEX, _BEFORE_HEX, _BEFORE_BASE64 = _ascii("0123456789abcdef"), _ascii("\\u"), _ascii('{"b64":"')
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _END_OBJECT, _EQUALS = b'"\\,[]}='
 _SHORT_ESCAPES = np.zeros(128, np.uint8)
 _SHORT_ESCAPES[list(b'"\\\n\r\t')] = list(b'"\\nrt')
@@ -50,16 +50,29 @@ def _put(out: MutableBytes, to: int, byte: int) -> int:
 
 
 @inline
+def _put_escape(out: MutableBytes, to: int, point: int) -> int:
+    for letter in _BEFORE_HEX:
+        to = _put(out, to, letter)
+    for shift in (12, 8, 4, 0):
+        to = _put(out, to, _HEX[point >> shift & 15])
+    return to
+
+
+@inline
 def _put_text(data: Bytes, at: int, end: int, out: MutableBytes, to: int) -> int:
+    """JSON allows U+0085, U+2028 and U+2029 as they are, but some readers end a line there."""
     to = _put(out, to, _QUOTE)
-    for position in range(at, end):
-        byte = load8(data, position)
+    while at < end:
+        byte = load8(data, at)
+        at += 1
         if byte < 0x80 and _SHORT_ESCAPES[byte]:
             to = _put(out, _put(out, to, _BACKSLASH), _SHORT_ESCAPES[byte])
         elif byte < 0x20:
-            for letter in _BEFORE_HEX:
-                to = _put(out, to, letter)
-            to = _put(out, _put(out, to, _HEX[byte >> 4]), _HEX[byte & 15])
+            to = _put_escape(out, to, byte)
+        elif byte == 0xC2 and load8(data, at) == 0x85:
+            to, at = _put_escape(out, to, 0x85), at + 1
+        elif byte == 0xE2 and load8(data, at) == 0x80 and load8(data, at + 1) | 1 == 0xA9:
+            to, at = _put_escape(out, to, 0x2028 | load8(data, at + 1) & 1), at + 2
         else:
             to = _put(out, to, byte)
     return _put(out, to, _QUOTE)

@@ -96,8 +96,12 @@ class SafetensorsFormat:
         header += b" " * (-len(header) % 8)
         return [len(header).to_bytes(8, "little") + header, *pieces]
 
-    def framed(self, message: list[Piece]) -> list[Piece]:
-        return [sum(map(len, message)).to_bytes(8, "little"), *message]
+    def framed(self, messages: list[list[Piece]]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for message in messages:
+            pieces.append(sum(map(len, message)).to_bytes(8, "little"))
+            pieces += message
+        return pieces
 
     def _layout_field(self, features: Features) -> bytes:
         kinds = {name: kind_of(feature) for name, feature in features.loose.items()}

@@ -75,10 +75,11 @@ class ParseRequest(Options):
     ] = Field(default={}, description="The op's attrs and inputs or, without one, feature specs.")
 
 
-def run_parse(body: Any, limits: Limits, admit: Admit) -> dict[str, Any]:
-    request = ParseRequest.read(body, limits)
+def run_parse(body: Any, limits: Limits | Context, admit: Admit) -> dict[str, Any]:
+    context = limits if isinstance(limits, Context) else Context(limits)
+    request, limits = ParseRequest.read(body, replace(context)), context.limits
     limits.check("max_batch_size", request.serialized.size, "records")
-    records, context = Records.of(request.serialized.flat_list()), Context(limits)
+    records = Records.of(request.serialized.flat_list())
     if request.op is not None:
         op = read_parse_op(request.op, request.options, context)
         scalar = request.serialized.shape == ()

@@ -10,8 +10,8 @@ from pipeline.ops import kernels
 from pipeline.options.attr import Context
 from pipeline.options.base import Attr, BoundOptions, Options, Seed, Type
 from pipeline.runtime.errors import InvalidArgument
-from pipeline.runtime.limits import Limits
 from pipeline.tensors.literal import tensor_from_lists, tensor_from_object
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import Strings, Tensor, dtype_of
 
 
@@ -34,8 +34,8 @@ class ShuffleRequest(Options):
     )
 
 
-def run_shuffle(body: Any, limits: Limits) -> dict[str, Tensor]:
-    request = ShuffleRequest.read(body, limits)
+def run_shuffle(body: Any, context: Context, admit: Admit) -> dict[str, Tensor]:
+    request = ShuffleRequest.read(body, context)
     value, options = request.value, request.options
     if not isinstance(value, np.ndarray | Strings):
         value = tensor_from_lists(value, options.T)
@@ -46,6 +46,9 @@ def run_shuffle(body: Any, limits: Limits) -> dict[str, Tensor]:
     if value.size <= 1:
         return {"output": value}
     seeds = options.seed, options.seed2
+    admit(
+        value.nbytes + 8 * value.shape[0] + (32 * value.size if isinstance(value, Strings) else 0)
+    )
     order = np.arange(value.shape[0])
     kernels.shuffle_like_tensorflow(order, *(seeds if any(seeds) else (secrets.randbits(63), 1)))
     return {"output": value[order]}

@@ -2,24 +2,39 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_NO_LIMIT = 1 << 62  # version 1 says so with a number near 2**63
 
-def usable_cpus(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
+
+def usable_cpus(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """The CPUs that this process may use: its affinity, less what a container's quota denies."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    allowed = [cpus or 1]
+    # Version 2 keeps quota and period in one file, version 1 in two.
+    names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
+    quotas = _limits("cpu", names, cgroups, membership)
+    return min([cpus or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int | None:
+    """The bytes that a container allows this process, if it sets a limit."""
+    limits = _limits("memory", ("memory.max", "memory.limit_in_bytes"), cgroups, membership)
+    return min((size for [size] in limits if size < _NO_LIMIT), default=None)
+
+
+def _limits(
+    controller: str, names: tuple[str, ...], cgroups: Path, membership: Path
+) -> Iterator[list[int]]:
+    """The numbers in those files, for each group around this process that sets a limit."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
         own = Path(group.lstrip("/"))
         for folder in (cgroups / controllers / level for level in (own, *own.parents)):
-            # Version 2 keeps quota and period in one file, version 1 in two.
-            files = [folder / name for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+            files = [folder / name for name in names]
             words = [word for file in files if file.exists() for word in file.read_text().split()]
             if words and words[0] not in ("max", "-1"):
-                allowed.append(math.ceil(int(words[0]) / int(words[1])))
-    return min(allowed)
+                yield list(map(int, words))

@@ -10,7 +10,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from pipeline.runtime.errors import (
 )
 
 _SUFFIX = ".recordfeed-partial"
+_BUFFER_BYTES = 1 << 20
 _FAILURES: dict[int | None, type[Error]] = {
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), ResourceExhausted),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), PermissionDenied),
@@ -65,15 +66,14 @@ class Draft:
             for leftover in self._folder.iterdir():
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
 
-    def append(self, data: bytes) -> None:
+    def append(self, pieces: Sequence[bytes]) -> None:
         with self._step():
             if self._data is None:
                 self._data_path.parent.mkdir(parents=True)
                 self._data = os.open(self._data_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
                 self._descriptors.callback(os.close, self._data)
-            rest = memoryview(data)
-            while rest:
-                rest = rest[os.write(self._data, rest) :]
+            with open(self._data, "wb", _BUFFER_BYTES, closefd=False) as file:
+                file.writelines(pieces)
 
     def publish(self, files: Mapping[str, bytes]) -> None:
         """Each file is synced before the next is begun, so the last may vouch for all."""

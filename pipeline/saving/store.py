@@ -1,19 +1,22 @@
 """The snapshots that a server writes, under names, in its state folder."""
 
-import asyncio
 import logging
 import os
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import anyio
+from pydantic import ValidationError
 
 from pipeline.catalog.catalog import Catalog
 from pipeline.options.stream import SourceOptions
 from pipeline.runtime.errors import Conflict, Error, InvalidArgument, NotFound, quoted, reportable
 from pipeline.saving.draft import explained, remove, remove_leftovers
 from pipeline.saving.options import Named, SnapshotOptions
-from pipeline.saving.writer import OpenStream, Writer
+from pipeline.saving.writer import OpenStream, WarnedSummary, Writer
 from pipeline.snapshots.layout import Finder, Snapshot, read_summary
 from pipeline.snapshots.messages import SUMMARY_FILE, Summary
 from pipeline.storage.local import LocalStorage
@@ -45,7 +48,8 @@ class _HeldFiles(LocalStorage):
 @dataclass
 class _Job:
     writer: Writer
-    task: asyncio.Task[None] | None = None
+    scope: anyio.CancelScope | None = None  # once its stream has started
+    over: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Snapshots:
@@ -64,7 +68,8 @@ class Snapshots:
             await self._disk.run(remove_leftovers, self._folder)
 
     async def close(self) -> None:
-        await asyncio.gather(*map(self._cancel, list(self._writing)))
+        for name in list(self._writing):
+            await self._cancel(name)
 
     async def open(self, options: SourceOptions) -> Snapshot:
         """The one that the options name, here or under ROOT."""
@@ -104,8 +109,9 @@ class Snapshots:
             del self._writing[name]
             raise
         self._failed.pop(name, None)
-        job.task = asyncio.create_task(self._write(name, writer, stream))
-        await asyncio.sleep(0)  # a task that is cancelled before it starts cleans nothing up
+        # A scope of its own: work that is cancelled before it begins would clean nothing up.
+        job.scope = anyio.CancelScope()
+        self._catalog.resources.tasks.start(partial(self._write, name, job.scope, stream))
         return _status(name, "writing", writer.summary)
 
     async def status(self, name: str) -> dict[str, Any]:
@@ -135,9 +141,11 @@ class Snapshots:
             with explained("delete", name):
                 await self._disk.run(remove, self._folder / name)
 
-    async def _write(self, name: str, writer: Writer, stream: Stream) -> None:
+    async def _write(self, name: str, scope: anyio.CancelScope, stream: Stream) -> None:
+        writer = self._writing[name].writer
         try:
-            await writer.finish(stream)
+            with scope:
+                await writer.finish(stream)
         except Exception as failure:
             error = reportable(failure)
             log.warning("the snapshot %s failed: %s", name, error.message)
@@ -145,13 +153,12 @@ class Snapshots:
             if len(self._failed) > _FAILURES_KEPT:
                 del self._failed[next(iter(self._failed))]
         finally:
-            del self._writing[name]
+            self._writing.pop(name).over.set()
 
     async def _cancel(self, name: str) -> None:
-        if (job := self._writing.get(name)) and job.task:
-            if not job.task.cancelling():
-                job.task.cancel()
-            await asyncio.wait([job.task])
+        if (job := self._writing.get(name)) and job.scope:
+            job.scope.cancel()
+            await job.over.wait()
 
     def _stored(self, name: str) -> dict[str, Any] | None:
         try:
@@ -159,13 +166,20 @@ class Snapshots:
                 if not (self._folder and (self._folder / name).is_dir()):
                     return None
                 stored = (self._folder / name / SUMMARY_FILE).read_bytes()
-            return _status(name, "ready", read_summary(stored, name))
+            return _status(name, "ready", _with_warnings(stored, name))
         except Error as error:
             return _status(name, "failed", None, error)
 
     def _all_stored(self) -> dict[str, dict[str, Any]]:
         folders = self._folder.glob("[!.]*") if self._folder else ()
         return {each.name: status for each in folders if (status := self._stored(each.name))}
+
+
+def _with_warnings(stored: bytes, name: str) -> Summary:
+    try:
+        return WarnedSummary.model_validate_json(stored)
+    except ValidationError:
+        return read_summary(stored, name)  # which says what is wrong
 
 
 def _status(

@@ -9,6 +9,10 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
+
+import anyio
+from pydantic import Field
 
 from pipeline.messages.base import Render
 from pipeline.options.stream import StreamOptions
@@ -26,11 +30,15 @@ from pipeline.snapshots.messages import (
     Summary,
     TensorSummary,
 )
-from pipeline.streaming.stream import Stream
+from pipeline.streaming.stream import Batch, Stream
 from pipeline.tensors.records import Admit, Records
 from pipeline.tensors.types import Features
 
 OpenStream = Callable[[StreamOptions, Render], Awaitable[Stream]]
+
+
+class WarnedSummary(Summary):
+    warnings: list[dict[str, str]] = Field(default=[], exclude_if=lambda warnings: not warnings)
 
 
 class Writer:
@@ -45,7 +53,7 @@ class Writer:
         self._members: list[Member] = []
         run_id = str(secrets.randbits(63))
         self._draft = Draft(destination, f"{run_id}/00000000.shard/00000000.snapshot")
-        self.summary = Summary(
+        self.summary = WarnedSummary(
             run_id=run_id, version=request.version, compression=request.compression
         )
 
@@ -54,7 +62,7 @@ class Writer:
             await self._disk.run(self._draft.begin)
             return await open_stream(self._request.options, self._render)
         except BaseException:
-            await self._disk.run(self._draft.discard)
+            await self._discard()
             raise
 
     async def finish(self, stream: Stream, progress: Callable[[], None] = lambda: None) -> None:
@@ -62,26 +70,39 @@ class Writer:
         try:
             with closing(stream):
                 while batches := await stream.next():
-                    data = b"".join(batch.body[1] for batch in batches)
-                    await self._disk.run(self._draft.append, data)
-                    for batch in batches:
-                        self._note(batch.body[0])
-                    summary.stored_bytes += len(data)
+                    await self._append(batches)
+                    del batches  # the next call gives their memory back
                     summary.batches, summary.records = stream.batches, stream.records
                     summary.skipped = stream.skipped
                     progress()
+            self._note_warnings(stream.end_fields())
             summary.skipped, summary.dropped = stream.skipped, stream.dropped
             if not summary.batches:
                 nothing, _ = stream.plan.parser.parse(Records.of([]), lambda _: None)
                 self._note(outline_of(nothing))
             await self._disk.run(self._draft.publish, self._small_files())
         finally:
+            await self._discard()
+
+    async def _append(self, batches: list[Batch]) -> None:
+        await self._disk.run(self._draft.append, [batch.body[1] for batch in batches])
+        for batch in batches:
+            outline, data = batch.body
+            self._note(outline)
+            self._note_warnings(batch.fields)
+            self.summary.stored_bytes += len(data)
+
+    async def _discard(self) -> None:
+        with anyio.CancelScope(shield=True):
             await self._disk.run(self._draft.discard)
+
+    def _note_warnings(self, fields: dict[str, Any]) -> None:
+        self.summary.warnings += fields.get("warnings", [])
 
     def _render(self, features: Features, admit: Admit) -> tuple[Outline, bytes]:
         features = Features(dict(features))  # each is looked up several times
         request = self._request
-        return outline_of(features), encode(features, request.version, request.compression)
+        return outline_of(features), encode(features, request.version, request.compression, admit)
 
     def _note(self, outline: Outline) -> None:
         summary = self.summary

@@ -6,6 +6,7 @@ from typing import Any
 
 from zlib_ng import zlib_ng
 
+from pipeline.messages.base import admit_beside
 from pipeline.reading.framing import frame
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.runtime.limits import KIB
@@ -17,12 +18,14 @@ from pipeline.snapshots.variants import variant_fields
 from pipeline.tensors.dtypes import STRING, DType
 from pipeline.tensors.proto import tensor_fields
 from pipeline.tensors.protos import TensorProto
+from pipeline.tensors.records import Admit
 from pipeline.tensors.types import (
     Features,
     Padded,
     Ragged,
     Shape,
     Sparse,
+    Strings,
     dtype_of,
     kind_of,
     parts_of,
@@ -32,6 +35,8 @@ from pipeline.tensors.types import (
 # of zeros, stays within the default --max-inflation.
 _BLOCK = 128 * KIB
 _GZIP_LEVEL, _GZIP_WINDOW = 3, 31
+# What protobuf and the framing hold at once, and what writing a string's length takes.
+_COPIES, _BYTES_A_STRING = 5, 160
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,28 @@ def outline_of(features: Features) -> Outline:
     )
 
 
-def encode(features: Features, version: int, compression: str) -> bytes:
+def encode(features: Features, version: int, compression: str, admit: Admit) -> bytes:
+    strings = sum(
+        tensor.size
+        for name, feature in features.items()
+        for tensor in parts_of(name, feature).values()
+        if isinstance(tensor, Strings)
+    )
+    working = _COPIES * features.nbytes + _BYTES_A_STRING * strings
+    admit_beside(admit, working)
+    data = _encoded(features, version, compression)
+    admit_beside(admit, len(data) - working)
+    return data
+
+
+def _encoded(features: Features, version: int, compression: str) -> bytes:
     tensors = {
         keys: variant_fields(value) if isinstance(value, Ragged | Sparse) else tensor_fields(value)
         for keys, value in _stored_values(features)
     }
     if version == 1 and compression == "SNAPPY":
         return _with_tensor_metadata(tensors)
-    protos = list(map(_serialized, tensors.values()))
+    protos = (_serialized(tensors.pop(keys)) for keys in list(tensors))  # freeing each in turn
     if version == 1:
         data = _record(SnapshotRecord(tensor=protos).SerializeToString())
     else:
