@@ -74,7 +74,8 @@ def stream(server, **options):
 
 
 def test_every_limit_is_tested_here_or_named():
-    assert Limits.model_fields.keys() - SMALL.keys() == {"memory_limit", "stream_idle_seconds"}
+    elsewhere = {"memory_limit", "stream_idle_seconds", "max_image_pixels"}
+    assert Limits.model_fields.keys() - SMALL.keys() == elsewhere
 
 
 def test_body(small):
