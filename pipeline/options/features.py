@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, GetPydanticSchema, ValidationInfo, WrapValidator
 
+from pipeline.decoding.conversion import Conversion
+from pipeline.decoding.lookup import Lookup
 from pipeline.options.attr import Context, resolve, unwrap
 from pipeline.options.base import (
+    INT64_MAX,
     Attr,
     BoundOptions,
     Dimensions,
@@ -18,8 +22,10 @@ from pipeline.options.base import (
     Type,
     carried,
     choice,
+    integer,
 )
-from pipeline.parsing.columns import KIND_TAGS, MOST_DECODED_DIMENSIONS, Column, Decode
+from pipeline.options.decode import DecodeSpec, refuse
+from pipeline.parsing.columns import KIND_TAGS, Column
 from pipeline.runtime.errors import Error, InvalidArgument, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.tensors.dtypes import FLOAT32, STRING, DType
@@ -31,16 +37,19 @@ Kind = Annotated[
     Literal["dense", "ragged", "sparse", "padded"], choice("dense", "ragged", "sparse", "padded")
 ]
 VALUE_KINDS = ("s", "i", "f", "tensor", "list.s", "list.i", "list.f")
+_Keys = Annotated[list[str], Attr("list.s")]
+_MOST_BUCKETS = INT64_MAX - (1 << 32)  # which leaves room for a vocabulary's places before them
+_MOST_LEVELS = 16
 
 
-def tensor_of(value: Any, dtype: DType, context: Context) -> Tensor:
-    """A default, from any spelling."""
+def tensor_of(value: Any, dtype: DType, context: Context, what: str = "default") -> Tensor:
+    """From any spelling."""
     if isinstance(value, dict) and "values" in value:
         value = tensor_from_object({"dtype": dtype.name} | value, context.admit)
     if not isinstance(value, np.ndarray | Strings):
         return tensor_from_lists(value, dtype)
     if dtype_of(value) is not dtype:
-        raise InvalidArgument(f"the default is {dtype_of(value).name}, not {dtype.name}")
+        raise InvalidArgument(f"the {what} is {dtype_of(value).name}, not {dtype.name}")
     return value
 
 
@@ -53,22 +62,6 @@ def broadcast(default: Tensor, shape: Shape, context: Context) -> Tensor:
     raise InvalidArgument(f"the default has the shape {list(default.shape)}, not {list(shape)}")
 
 
-class DecodeSpec(Options):
-    raw: Type | None = Field(None, description="The string is this type's little-endian bytes.")
-    tensor: Type | None = Field(None, description="The string is a TensorProto of this type.")
-    shape: Dimensions | None = Field(None, description="Of one decoded string.")
-
-    def decode(self) -> Decode:
-        dtype = self.raw or self.tensor
-        if dtype is None or (self.raw and self.tensor) or dtype is STRING:
-            raise InvalidArgument("decode takes a numeric type under exactly one of raw and tensor")
-        if self.shape and self.shape.count(-1) > 1:
-            raise InvalidArgument("decode's shape may leave only one size unknown")
-        if self.shape and len(self.shape) > MOST_DECODED_DIMENSIONS:
-            raise InvalidArgument(f"decode's shape has over {MOST_DECODED_DIMENSIONS} dimensions")
-        return Decode("raw" if self.raw else "tensor", dtype, self.shape)
-
-
 class FeatureSpec(Options):
     dtype: Type = Field(description="`int64`, `float32` or `string`, as stored.")
     kind: Kind = Field("dense", description="`dense`, `ragged`, `sparse` or `padded`.")
@@ -78,7 +71,17 @@ class FeatureSpec(Options):
         None, description="For a missing value and for padding. A scalar is broadcast."
     )
     key: Text | None = Field(None, description="The stored key, if it is not the output's name.")
+    row_lengths: _Keys | None = Field(
+        None, description="Stored keys whose lengths give further ragged levels, outermost first."
+    )
     decode: DecodeSpec | None = Field(None, description="Turns each string into numbers.")
+    vocabulary: Annotated[Any, Attr("list.s", "list.i", "tensor")] = Field(
+        None, description="A value becomes its place in this list, and any other becomes -1."
+    )
+    hash_buckets: Annotated[int, integer(1, _MOST_BUCKETS)] | None = Field(
+        None, description="A value becomes its hash modulo this, after any vocabulary's places."
+    )
+    bitcast: Type | None = Field(None, description="Reads a number's bits as this type.")
     cast: Type | None = Field(None, description="The numeric type to deliver.")
 
     @classmethod
@@ -90,7 +93,8 @@ class FeatureSpec(Options):
 
     def column(self, name: str, is_list: bool, context: Context) -> Column:
         padded = self.kind == "padded" or (is_list and self.kind == "dense")
-        for wrong, problem in (
+        shape_key = self.decode.shape_key if self.decode else None
+        refuse(
             (self.dtype not in KIND_TAGS, "records hold only int64, float32 and string; see cast"),
             (-1 in self.shape, "a shape is fully known; for a varying length use padded or ragged"),
             (0 in self.shape, "a shape has no size of 0"),
@@ -104,14 +108,17 @@ class FeatureSpec(Options):
                 "sparse takes no shape or decode",
             ),
             (self.decode and self.dtype is not STRING, "decode applies only to strings"),
-            (self.cast is STRING, "cast takes a numeric type"),
+            (self.row_lengths and self.kind != "ragged", "row_lengths needs the kind ragged"),
             (
-                self.cast and self.dtype is STRING and not self.decode,
-                "a string needs decode before cast",
+                len(self.row_lengths or ()) > _MOST_LEVELS,
+                f"row_lengths has over {_MOST_LEVELS} keys",
             ),
-        ):
-            if wrong:
-                raise InvalidArgument(problem)
+            (
+                shape_key is not None and self.default is not None,
+                "decode.shape_key takes no default, which would have no stored shape",
+            ),
+        )
+        conversion = self._conversion(context)
         if self.length:
             size = declared_bytes((self.length, *self.shape), 4 if self.dtype is FLOAT32 else 8)
             context.limits.check("max_tensor_bytes", size, "bytes in one padded row")
@@ -129,9 +136,50 @@ class FeatureSpec(Options):
             shape=self.shape,
             default=default,
             length=self.length,
-            decode=self.decode.decode() if self.decode else None,
-            cast=self.cast,
+            conversion=conversion,
+            row_lengths=tuple(key.encode() for key in self.row_lengths or ()),
+            shape_key=None if shape_key is None else shape_key.encode(),
         )
+
+    def _conversion(self, context: Context) -> Conversion | None:
+        looks_up = self.vocabulary is not None or self.hash_buckets is not None
+        steps = {"decode": self.decode, "bitcast": self.bitcast}
+        steps_given = [name for name, step in steps.items() if step]
+        if looks_up and steps_given:
+            lookup = "hash_buckets" if self.vocabulary is None else "vocabulary"
+            raise InvalidArgument(f"{lookup} cannot be combined with {steps_given[0]}")
+        if looks_up and self.dtype is FLOAT32:
+            raise InvalidArgument("vocabulary and hash_buckets apply only to strings and integers")
+        if self.bitcast and (
+            STRING in (self.dtype, self.bitcast)
+            or self.bitcast.numpy.itemsize != self.dtype.numpy.itemsize
+        ):
+            raise InvalidArgument("bitcast reads a number as another type of the same size")
+        if self.cast is STRING:
+            raise InvalidArgument("cast takes a numeric type")
+        if self.decode:
+            conversion = self.decode.conversion(context.limits)
+        elif looks_up:
+            conversion = Conversion(lookup=Lookup(self._words(context), self.hash_buckets))
+        elif self.bitcast or self.cast:
+            conversion = Conversion(bitcast=self.bitcast)
+        else:
+            return None
+        if self.cast and conversion.dtype(self.dtype) is STRING:
+            raise InvalidArgument("a string needs decode before cast")
+        return replace(conversion, cast=self.cast)
+
+    def _words(self, context: Context) -> Tensor | None:
+        if self.vocabulary is None:
+            return None
+        words = tensor_of(self.vocabulary, self.dtype, context, "vocabulary")
+        if len(words.shape) != 1 or not words.size:
+            raise InvalidArgument("vocabulary is a flat list of one value or more")
+        listed = words.flat_list() if isinstance(words, Strings) else words.tolist()
+        if len(set(listed)) < len(listed):
+            [(word, _)] = Counter(listed).most_common(1)
+            raise InvalidArgument(f"vocabulary holds {quoted(word)} more than once")
+        return words
 
 
 def _specs(given: Any, context: Context) -> Any:
@@ -201,7 +249,7 @@ def columns_of(
 def check_names(columns: Sequence[Column]) -> None:
     """Refuse outputs that would share a name, or whose flat parts would, as `a` and `a:values`."""
     flat_names = Counter(["__metadata__"])
-    for name, count in Counter(column.name for column in columns).items():
+    for name, count in Counter(name for each in columns for name in each.output_names).items():
         if count > 1:
             raise InvalidArgument(
                 f"two outputs are named {quoted(name)}; rename one and give it a `key`",

@@ -2,22 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
+from pipeline.decoding.conversion import Conversion
 from pipeline.parsing.protobuf_kernels import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING, DType
 from pipeline.tensors.types import Shape, Tensor
 
 KIND_TAGS = {STRING: BYTES_LIST, FLOAT32: FLOAT_LIST, INT64: INT64_LIST}
-# With a spec's own shape and the batch's axes, these stay within numpy's 64.
-MOST_DECODED_DIMENSIONS = 16
-
-
-@dataclass(frozen=True)
-class Decode:
-    form: Literal["raw", "tensor"]
-    dtype: DType
-    shape: Shape | None  # None, or a -1 in it, follows most of the batch's values
 
 
 @dataclass(frozen=True)
@@ -32,36 +25,55 @@ class Column:
     length: int | None = None
     splits_dtype: DType = INT64
     no_kind_is_missing: bool = True
-    decode: Decode | None = None
-    cast: DType | None = None
+    conversion: Conversion | None = None
+    row_lengths: tuple[bytes, ...] = ()  # the keys of further ragged levels, outermost first
+    shape_key: bytes | None = None  # holds the shapes of raw arrays
     label: str | None = None  # what errors call it, if not by its name
 
-    @property
+    @cached_property
     def width(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def is_fixed(self) -> bool:
         return self.kind == "dense" and not self.is_list
 
     @property
     def is_converted(self) -> bool:
-        return bool(self.decode or self.cast)
+        return self.conversion is not None
 
     @property
     def is_random(self) -> bool:
         """Whether parsing it takes `Records.seeds`."""
-        return False
+        return self.conversion is not None and self.conversion.is_random
+
+    @property
+    def output_dtype(self) -> DType:
+        return self.conversion.dtype(self.dtype) if self.conversion else self.dtype
+
+    @property
+    def output_names(self) -> list[str]:
+        """Its own, then those that come with it, such as `image_box`."""
+        suffixes = self.conversion.suffixes if self.conversion else []
+        return [self.name + suffix for suffix in ("", *suffixes)]
+
+    @cached_property
+    def companions(self) -> tuple["Column", ...]:
+        """The other stored features that it is built from: its row lengths, then its shapes."""
+        keys = [*self.row_lengths, *([] if self.shape_key is None else [self.shape_key])]
+        return tuple(Column(self.name, key, INT64, "ragged", self.is_list) for key in keys)
 
     def flat_names(self) -> list[str]:
         """What its tensors are called in a safetensors message."""
-        if self.is_fixed:
-            values, others = self.name, []
-        else:
-            ragged = [f"row_splits:{level}" for level in range(1 + self.is_list)]
-            parts = {"ragged": ragged, "sparse": ["indices", "dense_shape"]}.get(
-                self.kind, ["lengths"]
-            )
-            values, others = f"{self.name}:values", [f"{self.name}:{part}" for part in parts]
-        is_string = self.dtype is STRING and not self.decode
-        return [*others, *([f"{values}:sizes", f"{values}:bytes"] if is_string else [values])]
+        levels = 1 + self.is_list + len(self.row_lengths)
+        parts = {
+            "ragged": [f"row_splits:{level}" for level in range(levels)],
+            "sparse": ["indices", "dense_shape"],
+        }.get(self.kind, [] if self.is_fixed else ["lengths"])
+        names = []
+        for output in self.output_names:
+            values = output if self.is_fixed else f"{output}:values"
+            names += [f"{output}:{part}" for part in parts]
+            is_string = self.output_dtype is STRING
+            names += [f"{values}:sizes", f"{values}:bytes"] if is_string else [values]
+        return names

@@ -1,28 +1,40 @@
 """Says why a record does not fit a column, once the kernels have found that it does not."""
 
+import difflib
 import json
 from typing import Any
 
 from pipeline.parsing.columns import Column
-from pipeline.parsing.index import entries_of
+from pipeline.parsing.index import entries_of, read_message
 from pipeline.runtime.errors import InvalidArgument, quoted
 
 DTYPE_OF_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
+_LIKENESS = 0.75
+
+
+def key_text(key: bytes) -> str:
+    return quoted(key.decode(errors="backslashreplace"))
 
 
 def misfit(column: Column, problem: str) -> InvalidArgument:
-    key = column.key.decode(errors="backslashreplace")
     name = column.name if column.label is None else column.label
-    shown = quoted(key) if name == key else f"{quoted(name)} (key {quoted(key)})"
+    key = key_text(column.key)
+    shown = key if quoted(name) == key else f"{quoted(name)} (key {key})"
     return InvalidArgument(f"feature{' list' * column.is_list} {shown} {problem}", feature=name)
 
 
-def explain(column: Column, message: Any) -> InvalidArgument | None:
-    """None if this column has nothing against the message."""
+def explain(column: Column, message: Any, record: bytes, is_absent: bool) -> InvalidArgument | None:
+    """None if this column has nothing against the message, which was read from `record`.
+
+    A key `is_absent` if no record of the batch has it, and so may be misspelt.
+    """
     stored = entries_of(message, column.is_list).get(column.key)
     if stored is None:
-        required = column.kind == "dense" and column.default is None
-        return _advise(column, "is required but missing", column.dtype.name) if required else None
+        if column.kind != "dense" or column.default is not None:
+            return None
+        if is_absent and (near := _near_key(column, record)):
+            return misfit(column, f"is required but missing; {near}")
+        return _advise(column, "is required but missing", column.dtype.name)
     for step, feature in enumerate(stored.steps[: column.length] if column.is_list else [stored]):
         kind = feature.WhichOneof("kind")
         dtype = DTYPE_OF_KIND.get(kind, column.dtype.name)
@@ -40,6 +52,28 @@ def explain(column: Column, message: Any) -> InvalidArgument | None:
             problem = f"has {count} values{where}, which do not fill rows of {list(column.shape)}"
             return _advise(column, problem, dtype)
     return None
+
+
+def _near_key(column: Column, record: bytes) -> str | None:
+    """Names the stored key that was probably meant, in either section."""
+    if (message := read_message(record, lists=True)) is None:
+        return None
+    stored = {
+        _folded(key): (key, is_list)
+        for is_list in (not column.is_list, column.is_list)  # so that its own section wins
+        for key in entries_of(message, is_list)
+    }
+    if not (nearest := difflib.get_close_matches(_folded(column.key), stored, 1, _LIKENESS)):
+        return None
+    key, is_list = stored[nearest[0]]
+    if is_list == column.is_list:
+        return f"the record has {key_text(key)}"
+    section = "a feature list, for sequence_features" if is_list else "a feature, for features"
+    return f"the record has {key_text(key)} as {section}"
+
+
+def _folded(key: bytes) -> str:
+    return key[:200].decode(errors="replace").strip().casefold()
 
 
 def _advise(column: Column, problem: str, dtype: str) -> InvalidArgument:

@@ -1,35 +1,39 @@
 """The one parser, for streams and for /v1/parse."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from pipeline.native.jit import Table
 from pipeline.parsing import column_kernels
 from pipeline.parsing.columns import KIND_TAGS, Column
 from pipeline.parsing.explain import explain
+from pipeline.parsing.finishing import Finisher
 from pipeline.parsing.index import KeyIndex, read_message
 from pipeline.parsing.protobuf_kernels import BAD, MISSING
-from pipeline.parsing.reader import ColumnReader, Fillers
+from pipeline.parsing.reader import ColumnReader, Fillers, Rows
 from pipeline.runtime.errors import DataLoss, Error
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING
 from pipeline.tensors.records import Admit, Records, Unparsable
-from pipeline.tensors.types import Feature, Features, Slab, SlabLayout
+from pipeline.tensors.types import Array, Features, Slab, SlabLayout
 
 
 class _Suspects(Exception):
     """Records that the kernels did not accept: unusual, malformed, or unlike their specs."""
 
-    def __init__(self, indexes: set[int]) -> None:
+    def __init__(self, indexes: set[int], absent: Array) -> None:
         self.indexes = indexes
+        self.absent = absent  # for each key, whether no record has it in a form that was accepted
 
 
 class ExampleParser:
     def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
-        self._names = tuple(column.name for column in columns)
+        self._columns = [each for column in columns for each in (column, *column.companions)]
+        self._names = tuple(name for column in columns for name in column.output_names)
         lists = any(column.is_list for column in columns)
-        self._index = KeyIndex(((column.is_list, column.key) for column in columns), lists)
-        self._fillers = Fillers(columns)
+        self._index = KeyIndex(((column.is_list, column.key) for column in self._columns), lists)
+        self._fillers = Fillers(self._columns)
 
         # All fixed columns are read by one call into one array, 8-byte items first. Those that
         # need nothing further lie side by side, as a slab for each type.
@@ -64,32 +68,43 @@ class ExampleParser:
         self._loose = [column for column in columns if column.name not in in_slabs]
 
     def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
-        rewritten: set[int] = set()
+        rewritten: dict[int, bytes] = {}  # each as it was stored
         while True:
             spent = _Spending(admit)
             try:
                 return self._read(records, spent), len(records)
             except _Suspects as suspects:
                 admit(-spent.total)
-                records = self._rewrite(records, suspects.indexes, rewritten)
+                records = self._rewrite(records, suspects, rewritten)
 
-    def _rewrite(self, records: Records, suspects: set[int], rewritten: set[int]) -> Records:
+    def _rewrite(
+        self, records: Records, suspects: _Suspects, rewritten: dict[int, bytes]
+    ) -> Records:
         """Put suspects in canonical form. One that is still suspect after that is at fault."""
         faults: dict[int, Error] = {}
         replacements = {}
-        for index in sorted(suspects):
+        for index in sorted(suspects.indexes):
             if (message := read_message(records[index], self._index.lists)) is None:
                 kind = "SequenceExample" if self._index.lists else "Example"
                 faults[index] = DataLoss(f"it is not a well-formed {kind}")
             elif index in rewritten:
-                faults[index] = next(filter(None, (explain(c, message) for c in self._columns)))
+                faults[index] = self._explain(message, rewritten[index], suspects.absent)
             else:
                 replacements[index] = message.SerializeToString()
         # Go again while any record's verdict is open, so that the earliest fault is known.
         if not replacements:
             raise Unparsable(faults)
-        rewritten.update(replacements)
+        rewritten.update((index, records[index]) for index in replacements)
         return records.replacing(replacements)
+
+    def _explain(self, message: Any, record: bytes, absent: Array) -> Error:
+        faults = (
+            explain(
+                column, message, record, absent[self._index.columns[column.is_list, column.key]]
+            )
+            for column in self._columns
+        )
+        return next(filter(None, faults))
 
     def _read(self, records: Records, admit: Admit) -> Features:
         count = len(records)
@@ -105,15 +120,17 @@ class ExampleParser:
         pending = []
         for column in self._loose:
             if column.is_fixed:
-                pending.append(
-                    reader.fixed(column, fixed[count * self._fixed_starts[column.name] :])
-                )
+                rows = reader.fixed(column, fixed[count * self._fixed_starts[column.name] :])
             else:
-                key = self._index.columns[column.is_list, column.key]
-                pending.append(reader.variable(column, cells[:, key].copy()))
+                rows = self._variable(reader, column, cells)
+            if column.companions:
+                rows.companions = tuple(self._variable(reader, c, cells) for c in column.companions)
+            pending.append(rows)
         if reader.suspects:
-            raise _Suspects(reader.suspects)
-        loose: dict[str, Feature] = {rows.column.name: reader.finish(rows) for rows in pending}
+            raise _Suspects(reader.suspects, cells.max(axis=0) < 0)
+        finisher = Finisher(records, self._fillers.texts, admit)
+        for rows in pending:
+            finisher.add(rows)
         slabs = [
             Slab(
                 layout,
@@ -122,7 +139,11 @@ class ExampleParser:
             )
             for layout, start in self._slabs
         ]
-        return Features(loose, slabs, self._names)
+        return Features(finisher.outputs, slabs, self._names)
+
+    def _variable(self, reader: ColumnReader, column: Column, cells: Table) -> Rows:
+        key = self._index.columns[column.is_list, column.key]
+        return reader.variable(column, cells[:, key].copy())
 
 
 class _Spending:

@@ -1,0 +1,163 @@
+"""A batch's images: their sizes are read first, and then threads decode them into one array."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.decoding import jpeg_kernels
+from pipeline.decoding.headers import Header, read_header
+from pipeline.decoding.libjpeg import Libjpeg
+from pipeline.decoding.pictures import Mode, picture_of, pixels_of, read_picture
+from pipeline.decoding.recipe import Cut, Recipe
+from pipeline.decoding.resizing import Window, resize_into
+from pipeline.decoding.values import BadValue, BadValues, Decoded, Spans, batch_shape
+from pipeline.native.jit import Ints
+from pipeline.runtime.errors import TooLarge
+from pipeline.runtime.limits import MIB, Limits
+from pipeline.runtime.machine import usable_cpus
+from pipeline.runtime.workers import share
+from pipeline.tensors.dtypes import DType, dtype_named
+from pipeline.tensors.records import Admit
+from pipeline.tensors.types import Array, Shape
+
+MODES: dict[Mode, tuple[str, int]] = {
+    "rgb": ("uint8", 3),
+    "gray": ("uint8", 1),
+    "rgba": ("uint8", 4),
+    "gray16": ("uint16", 1),
+    "float32": ("float32", 1),
+}
+_CPUS = usable_cpus()
+_SHARED_MEMORY = 128 * MIB  # fewer threads decode at once where their images would need more
+_REMEDY = "decode.size resizes them, and decode.pad pads them"
+
+
+@dataclass(frozen=True)
+class ImageType:
+    mode: Mode
+    recipe: Recipe
+    shape: Shape | None  # that each output must have
+    nearest: bool
+    pad: bool
+    box: bool
+    limits: Limits
+    libjpeg: Libjpeg | None
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_named(MODES[self.mode][0])
+
+
+class _Task(NamedTuple):
+    encoded: memoryview
+    header: Header
+    cut: Cut
+    memory: int  # that decoding it takes
+
+
+def decode_images(spans: Spans, wanted: ImageType, seeds: Ints | None, admit: Admit) -> Decoded:
+    admit(bookkeeping := 2048 * len(spans))
+    tasks, channels = _plan(spans, wanted, seeds), MODES[wanted.mode][1]
+    sizes = [(task.cut.rows.size, task.cut.columns.size, channels) for task in tasks]
+    shapes = np.array(sizes, np.int64).reshape(-1, 3)
+    declared = wanted.shape or (*(wanted.recipe.size or (-1, -1)), channels)
+    shape = (len(tasks), *batch_shape(shapes, declared, wanted.pad, _REMEDY))
+    admit(math.prod(shape) * wanted.dtype.numpy.itemsize)
+    out = (np.zeros if wanted.pad else np.empty)(shape, wanted.dtype.numpy)
+    _decode_all(tasks, wanted, out, admit)
+    admit(-bookkeeping)
+
+    extras: dict[str, Array] = {"_shape": shapes} if wanted.pad else {}
+    if wanted.box:
+        extras["_box"] = np.array([task.cut.box() for task in tasks], np.float32).reshape(-1, 5)
+    return Decoded(out, extras)
+
+
+def _plan(spans: Spans, wanted: ImageType, seeds: Ints | None) -> list[_Task]:
+    facts = np.zeros((len(spans), jpeg_kernels.FACTS), np.int64)
+    jpeg_kernels.survey_jpegs(spans.data, spans.starts, spans.sizes, facts)
+    draws = [[]] * len(spans) if seeds is None else wanted.recipe.draws(seeds).tolist()
+    data, tasks, problems = spans.data.data, [], {}
+    places = zip(spans.starts.tolist(), spans.sizes.tolist(), facts.tolist(), strict=True)
+    for index, (start, size, jpeg_facts) in enumerate(places):
+        try:
+            tasks.append(_task(data[start : start + size], jpeg_facts, draws[index], wanted))
+        except BadValue as problem:
+            problems[index] = str(problem)
+    if problems:
+        raise BadValues.of(problems, len(spans))
+    return tasks
+
+
+def _task(
+    encoded: memoryview, jpeg_facts: list[int], draws: list[float], wanted: ImageType
+) -> _Task:
+    header = read_header(encoded, jpeg_facts)
+    if wanted.mode == "float32" and header.format != "PNG":
+        raise BadValue(f"is a {header.format}, but float32 is stored as an RGBA PNG")
+    cut = wanted.recipe.cut(header.height, header.width, draws)
+    memory = _memory(len(encoded), header, cut)
+    try:
+        wanted.limits.check("max_image_pixels", header.height * header.width, "pixels")
+        wanted.limits.check("max_batch_bytes", memory, "bytes to decode it")
+    except TooLarge as error:
+        image = f"{header.format} of {header.height:,} by {header.width:,}"
+        raise BadValue(f"is a {image}; {error.message}") from None
+    return _Task(encoded, header, cut, memory)
+
+
+def _memory(stored: int, header: Header, cut: Cut) -> int:
+    """At most: three copies of the pixels, a resize's first pass, its filters and its result."""
+    pixels = (12 + header.held) * header.height * header.width
+    resizing = 4 * cut.columns.size * (header.height + 3 * cut.rows.size)
+    return 2 * stored + pixels + resizing + 256 * (header.height + header.width) + MIB // 4
+
+
+def _decode_all(tasks: list[_Task], wanted: ImageType, out: Array, admit: Admit) -> None:
+    largest = sorted((task.memory for task in tasks), reverse=True)[:_CPUS]
+    while len(largest) > 1 and sum(largest) > _SHARED_MEMORY:
+        largest.pop()
+    waiting, problems = iter(range(len(tasks))), {}
+
+    def work(_: int) -> None:
+        for index in waiting:
+            try:
+                _decode(tasks[index], wanted, out[index])
+            except BadValue as problem:
+                problems[index] = str(problem)
+
+    admit(sum(largest))
+    share(work, len(largest))
+    admit(-sum(largest))
+    if problems:
+        raise BadValues.of(problems, len(tasks))
+
+
+def _decode(task: _Task, wanted: ImageType, out: Array) -> None:
+    rows, columns, flip = task.cut
+    cut = Cut(rows.clipped(), columns.clipped(), flip)
+    window = _read(task, cut.rows.needed(), cut.columns.needed(), wanted)
+    if out.shape[:2] == (cut.rows.size, cut.columns.size):
+        resize_into(out, window, cut, wanted.nearest)
+        return
+    part = np.empty((cut.rows.size, cut.columns.size, out.shape[2]), out.dtype)
+    resize_into(part, window, cut, wanted.nearest)
+    across = columns.filled
+    if flip:
+        across = slice(columns.size - across.stop, columns.size - across.start)
+    if not wanted.pad:
+        out[...] = 0
+    out[rows.filled, across] = part
+
+
+def _read(task: _Task, rows: slice, columns: slice, wanted: ImageType) -> Window:
+    encoded, header, mode = task.encoded, task.header, wanted.mode
+    if header.format != "JPEG" or wanted.libjpeg is None:
+        picture = read_picture(encoded, header, rows, columns)
+        return Window(pixels_of(picture, mode), rows.start, columns.start)
+    window = wanted.libjpeg.read(encoded, header, rows, columns)
+    if mode in ("rgb", "rgba") and not header.is_cmyk:
+        return window
+    return window._replace(pixels=pixels_of(picture_of(window.pixels, header.is_cmyk), mode))

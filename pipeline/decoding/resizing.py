@@ -1,0 +1,102 @@
+"""Resizes and mirrors the decoded part of an image into its place in the batch."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pipeline.decoding import resize_kernels
+from pipeline.decoding.recipe import Axis, Cut
+from pipeline.native.jit import Ints, Table
+from pipeline.native.vectors import TILE
+from pipeline.tensors.types import Array
+
+_MOST_KERNEL_SCALE = 16  # past this, the kernel's 16-bit sums would drift from Pillow's
+_MOST_STEPS_RETRACED = 1 << 16
+
+
+class Window(NamedTuple):
+    """Pixels as `[height, width, channels]`, and where they lie in the stored image."""
+
+    pixels: Array
+    top: int
+    left: int
+
+    def part(self, rows: slice, columns: slice) -> Array:
+        pixels = self.pixels[rows.start - self.top : rows.stop - self.top]
+        return pixels[:, columns.start - self.left : columns.stop - self.left]
+
+
+def resize_into(out: Array, window: Window, cut: Cut, nearest: bool) -> None:
+    """The window holds at least what the cut needs, and the cut has no black in it."""
+    rows, columns = cut.rows, cut.columns
+    is_rgb, is_scaled = out.shape[2] == 3, not rows.scale == columns.scale == 1
+    nearest = nearest and is_scaled
+    if is_rgb and not nearest and max(rows.scale, columns.scale) <= _MOST_KERNEL_SCALE:
+        _resize_rgb(out, window, cut)
+        return
+    if not is_scaled:
+        pixels = window.part(rows.needed(), columns.needed())
+    elif nearest:
+        pixels = window.pixels.take(_nearest(rows) - window.top, axis=0)
+        pixels = pixels.take(_nearest(columns) - window.left, axis=1)
+    else:
+        pixels = _resized_by_pillow(window, cut, is_rgb)
+    out[...] = pixels[:, :: -1 if cut.flip else 1, : out.shape[2]]
+
+
+def _resize_rgb(out: Array, window: Window, cut: Cut) -> None:
+    pixels = window.pixels
+    if pixels.shape[1] < TILE:
+        pixels = np.pad(pixels, [(0, 0), (0, TILE - pixels.shape[1]), (0, 0)])
+    down, row_filters = _for_kernel(cut.rows, window.top)
+    across, column_filters = _for_kernel(cut.columns, window.left)
+    resize_kernels.resize_rgb(
+        pixels.reshape(-1),
+        4 * pixels.shape[1],
+        np.array([down, across]),
+        row_filters,
+        column_filters,
+        cut.flip,
+        np.empty(resize_kernels.scratch_bytes(pixels.shape[1]), np.uint8),
+        out.reshape(-1),
+    )
+
+
+def _for_kernel(axis: Axis, window_start: int) -> tuple[tuple[int, ...], Table]:
+    """The axis as the kernel takes it, and room for its filters."""
+    needed, scale = axis.needed(), axis.scale
+    first, held = needed.start - axis.start, needed.stop - needed.start
+    taps = 1 if scale == 1 else min(math.ceil(2 * max(scale, 1)), held)
+    described = axis.length, axis.scaled, axis.offset, first, held, needed.start - window_start
+    return described, np.empty((axis.size, 1 + taps), np.int64)
+
+
+def _nearest(axis: Axis) -> Ints:
+    """The stored pixels that Pillow picks. Its running sum decides the ties, so this has one."""
+    skipped = max(axis.offset - _MOST_STEPS_RETRACED, 0)
+    steps = np.full(axis.offset - skipped + axis.size, axis.scale)
+    steps[0] *= skipped + 0.5
+    picked: Ints = steps.cumsum()[-axis.size :].astype(np.int64)
+    return axis.start + picked
+
+
+def _resized_by_pillow(window: Window, cut: Cut, is_rgb: bool) -> Array:
+    rows, columns = cut.rows, cut.columns
+    pixels = np.ascontiguousarray(window.part(rows.needed(), columns.needed()))
+    if is_rgb:
+        picture = Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
+    else:
+        picture = Image.fromarray(pixels if pixels.shape[2] == 4 else pixels[..., 0])
+    (top, bottom), (left, right) = _edges(rows), _edges(columns)
+    size, box = (columns.size, rows.size), (left, top, right, bottom)
+    resized = picture.resize(size, Image.Resampling.BILINEAR, box)
+    return np.asarray(resized).reshape(rows.size, columns.size, -1)
+
+
+def _edges(axis: Axis) -> tuple[float, float]:
+    """Of what is delivered, among the pixels that it needs."""
+    needed = axis.needed()
+    start = axis.offset * axis.scale - (needed.start - axis.start)
+    return start, min(start + axis.size * axis.scale, needed.stop - needed.start)
