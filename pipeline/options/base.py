@@ -1,6 +1,5 @@
 """The base of every options model, and the field types that take either kind of JSON."""
 
-import difflib
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -19,6 +18,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, core_schema
 
 from pipeline.options.attr import Context, unwrap, whole_number
+from pipeline.options.synonyms import nearest_option
 from pipeline.runtime.errors import Error, InvalidArgument, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.tensors.dtypes import DType, dtype_named
@@ -122,9 +122,8 @@ class Options(BaseModel):
         }
         for name in options:
             if name not in cls.model_fields:
-                spelled = name[:100].lower().replace("-", "_")
-                nearest = difflib.get_close_matches(spelled, cls.model_fields, 1, cutoff=0)
-                message = f"unknown option {quoted(name)}; the nearest is {quoted(nearest[0])}"
+                nearest = nearest_option(name, cls.model_fields)
+                message = f"unknown option {quoted(name)}; the nearest is {quoted(nearest)}"
                 raise InvalidArgument(message, option=name[:200])
         if isinstance(bindings := options.get("bindings"), dict):
             context.bindings = {**context.bindings, **bindings}

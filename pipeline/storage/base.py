@@ -7,6 +7,12 @@ from typing import Protocol
 
 from pipeline.native.jit import Bytes
 
+SCHEMES = {
+    **dict.fromkeys(("s3", "s3a", "s3n"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gs"),
+    **dict.fromkeys(("az", "azure", "abfs", "abfss", "wasb", "wasbs"), "az"),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class File:
@@ -49,3 +55,9 @@ class Storage(Protocol):
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
+
+
+def with_usual_scheme(url: str) -> str:
+    """Hadoop and fsspec have other names for the same stores."""
+    scheme, mark, place = url.partition("://")
+    return f"{SCHEMES.get(scheme.lower(), scheme)}://{place}" if mark else url

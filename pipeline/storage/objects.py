@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -15,7 +16,6 @@ from obstore.store import from_url
 
 from pipeline.native.jit import Bytes
 from pipeline.runtime.errors import (
-    DataLoss,
     Error,
     InvalidArgument,
     NotFound,
@@ -25,10 +25,12 @@ from pipeline.runtime.errors import (
 )
 from pipeline.runtime.limits import MIB
 from pipeline.storage.base import File, Folder, join
+from pipeline.storage.credentials import CLOUDS
+from pipeline.storage.failures import BadKey, credential_trouble, explained, replaced, summary
 
 if TYPE_CHECKING:
     from obstore import GetResult, ObjectMeta
-    from obstore.store import RetryConfig
+    from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 log = logging.getLogger("recordfeed")
 
@@ -44,36 +46,33 @@ _ENDPOINTS = (
     *("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
     *("GOOGLE_BASE_URL", "AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"),
 )
-# A failed listing is a GenericError whatever the cause, so only its text tells the status.
-_STATUS = re.compile(r"status code: (\d{3})")
+# Plain HTTP is used only where the endpoint's own variable asks for it.
+_CLIENT: "ClientConfig" = {"allow_http": True, "read_timeout": "10s", "timeout": "120s"}
 
 
 class ObjectStorage:
-    """Credentials, region and endpoint come from each store's usual variables."""
+    """Credentials, region and endpoint come from each store's usual places."""
 
     window = 64 * MIB
     is_local = False
 
     def __init__(self, url: str) -> None:
-        scheme, _, place = url.partition("://")
-        bucket, _, prefix = place.partition("/")
+        """The URL's scheme is `s3`, `gs` or `az`."""
+        self._scheme, _, place = url.partition("://")
+        self._bucket, _, prefix = place.partition("/")
         # The prefix is kept out of the URL, so that a space, `%` or `#` in it means itself.
         self._prefix = prefix.strip("/")
-        self.root = f"{scheme}://{bucket}/{self._prefix}".rstrip("/")
-        if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or not self._can_exist(""):
-            raise InvalidArgument(f"ROOT must have the form {scheme}://bucket/prefix")
+        self.root = f"{self._scheme}://{self._bucket}/{self._prefix}".rstrip("/")
+        bucket = r"[\w.-]+(@[\w.-]+)?" if self._scheme == "az" else r"[\w.-]+"
+        if not re.fullmatch(bucket, self._bucket, re.ASCII) or not self._can_exist(""):
+            raise InvalidArgument(f"ROOT must have the form {self._scheme}://bucket/prefix")
         for name in _ENDPOINTS:
             if not re.fullmatch(r"https?://[!-~]+", os.environ.get(name, "http://unset")):
                 raise InvalidArgument(f"{name} must be a URL that starts with http:// or https://")
-        try:
-            self._store = from_url(
-                f"{scheme}://{bucket}",
-                # Plain HTTP is used only where the endpoint's own variable asks for it.
-                client_options={"allow_http": True, "read_timeout": "10s", "timeout": "120s"},
-                retry_config=_RETRIES,
-            )
-        except (BaseError, ValueError) as failure:
-            raise InvalidArgument(f"cannot use ROOT: {_summary(failure)}") from None
+        self._cloud = CLOUDS[self._scheme]
+        self._provider = self._cloud.login_provider()
+        self._has_answered = False
+        self._store = self._reader = self._connect(_CLIENT)
 
     def check(self) -> None:
         """A wrong bucket or key stops a server from starting; an outage does not."""
@@ -86,9 +85,7 @@ class ObjectStorage:
             return Folder("", "")
         if not self._can_exist(path):
             return None
-        file = None
-        with suppress(NotFound), _explained(path):
-            file = _file(path, self._store.head(self._key(path)))
+        file = self._object_at(path)
         # Some stores and tools mark a folder with an empty object of its name.
         if not (file and file.size) and self._holds_objects(path):
             return Folder(path, path)
@@ -96,29 +93,35 @@ class ObjectStorage:
 
     def children(self, folder: str, wanted: Callable[[str], bool]) -> Iterator[File | Folder]:
         key = self._key(folder)
-        with _explained(folder):
-            listing = self._store.list_with_delimiter(key or None)
-        markers = {key, *listing["common_prefixes"]}
-        for prefix in listing["common_prefixes"]:
+        try:
+            with self._explained(folder):
+                listing = self._store.list_with_delimiter(key or None)
+        except BadKey as partly_named:
+            # Such a listing gives only `a//` of `a//b`. One without folders gives all of it.
+            before = self._key(str(partly_named.details["key"]).partition("//")[0])
+            with self._explained(folder):
+                next(self._store.list(key or None, offset=before, chunk_size=1), None)
+            raise
+        prefixes = set(listing["common_prefixes"]) - {key}
+        for prefix in prefixes:
             if wanted(name := posixpath.basename(prefix)):
                 yield Folder(join(folder, name), join(folder, name))
         for meta in listing["objects"]:
-            is_marker = meta["path"] in markers and not meta["size"]
+            # obstore gives the key `d/`, which marks this very folder, as `d`.
+            is_marker = meta["path"] == key or (meta["path"] in prefixes and not meta["size"])
             if not is_marker and wanted(name := posixpath.basename(meta["path"])):
                 yield _file(join(folder, name), meta)
 
     async def read(self, file: File, offset: int, size: int) -> Bytes:
-        with _explained(file.path):
-            response = await self._request(file, offset, size)
-            try:
-                data = await response.bytes_async()
-            except GenericError:
-                # obstore resumes a cut body itself. If it could not, that may be because the
-                # object was replaced meanwhile, which only a new request tells from an outage.
-                data = await (await self._request(file, offset, size)).bytes_async()
-        if len(data) != size:
-            raise Unavailable(f"the store sent only a part of {quoted(file.path)}", file=file.path)
-        return np.frombuffer(memoryview(data), np.uint8)
+        reader = self._reader
+        try:
+            return await self._read(reader, file, offset, size)
+        except InvalidArgument:
+            if self._scheme != "gs" or reader is not self._store:
+                raise
+        data = await self._read(self._store_as_stored, file, offset, size)
+        self._reader = self._store_as_stored
+        return data
 
     def read_if_cached(self, file: File, offset: int, size: int) -> None:
         return None
@@ -126,8 +129,55 @@ class ObjectStorage:
     def opened(self, file: File) -> NoReturn:
         raise AssertionError("only a local file has a descriptor")
 
-    async def _request(self, file: File, offset: int, size: int) -> "GetResult":
-        response = await self._store.get_async(
+    @cached_property
+    def _store_as_stored(self) -> "ObjectStore":
+        """Google inflates an object whose Content-Encoding is gzip, and ignores ranges, unless
+        the request accepts gzip. obstore would send that header with listings and requests for
+        tokens too, and cannot inflate their answers, so only such objects make us send it."""
+        return self._connect(_CLIENT | {"default_headers": {"Accept-Encoding": "gzip"}})
+
+    def _connect(self, client: "ClientConfig") -> "ObjectStore":
+        try:
+            return from_url(
+                f"{'abfss' if '@' in self._bucket else self._scheme}://{self._bucket}",
+                client_options=client,
+                retry_config=_RETRIES,
+                credential_provider=self._provider,
+            )
+        except (BaseError, ValueError) as failure:
+            if "unknown variant" in str(failure):
+                raise self._cloud.no_credentials("its kind of file needs a package") from None
+            raise InvalidArgument(f"cannot use ROOT: {summary(failure)}") from None
+
+    def _object_at(self, path: str) -> File | None:
+        try:
+            with self._explained(path):
+                return _file(path, self._store.head(self._key(path)))
+        except NotFound:
+            return None
+        except (InvalidArgument, PermissionDenied):
+            # The answer to HEAD has no error code, and depends on metadata. A listing's does not.
+            folder, name = posixpath.split(path)
+            files = (each for each in self.children(folder, name.__eq__) if isinstance(each, File))
+            return next(files, None)
+
+    async def _read(self, store: "ObjectStore", file: File, offset: int, size: int) -> Bytes:
+        with self._explained(file.path):
+            response = await self._request(store, file, offset, size)
+            try:
+                data = await response.bytes_async()
+            except GenericError:
+                # obstore resumes a cut body itself. If it could not, that may be because the
+                # object was replaced meanwhile, which only a new request tells from an outage.
+                data = await (await self._request(store, file, offset, size)).bytes_async()
+        if len(data) != size:
+            raise Unavailable(f"the store sent only a part of {quoted(file.path)}", file=file.path)
+        return np.frombuffer(memoryview(data), np.uint8)
+
+    async def _request(
+        self, store: "ObjectStore", file: File, offset: int, size: int
+    ) -> "GetResult":
+        response = await store.get_async(
             self._key(file.path),
             options={
                 "range": (offset, offset + size),
@@ -135,12 +185,13 @@ class ObjectStorage:
             },
         )
         if _file(file.path, response.meta) != file:  # not every store honours If-Match
-            raise _replaced(file.path)
+            raise replaced(file.path)
         return response
 
     def _holds_objects(self, path: str) -> bool:
-        with _explained(path):
+        with suppress(BadKey), self._explained(path):
             return bool(next(self._store.list(self._key(path) or None, chunk_size=1), None))
+        return True
 
     def _key(self, path: str) -> str:
         return join(self._prefix, path) if path else self._prefix
@@ -149,44 +200,26 @@ class ObjectStorage:
         key = self._key(path)
         return not key or (not _NOT_IN_KEYS.search(key) and len(key.encode()) <= _LONGEST_KEY)
 
+    @contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
+        try:
+            yield
+            self._has_answered = True
+        except FileNotFoundError:
+            name = quoted(path) if path else "ROOT"
+            raise NotFound(f"{name} no longer exists", file=path or None) from None
+        except BaseError as failure:
+            log.warning("the object store failed: %s", summary(failure))
+            raise self._error_for(failure, path) from None
+
+    def _error_for(self, failure: BaseError, path: str) -> Error:
+        if not (trouble := credential_trouble(failure)):
+            return explained(failure, path, self._prefix)
+        if self._has_answered:  # it may be a passing fault, or a login that someone will renew
+            return Unavailable("the server cannot renew its credentials; its log says why")
+        return self._cloud.no_credentials(trouble)
+
 
 def _file(path: str, meta: "ObjectMeta") -> File:
     # Azure quotes an ETag in a header, but not in a listing.
     return File(path, meta["size"], (meta["e_tag"] or "").strip('"'))
-
-
-def _replaced(path: str) -> Error:
-    return DataLoss(f"{quoted(path)} was replaced or deleted after it was listed", file=path)
-
-
-def _summary(failure: Exception) -> str:
-    """Without the dump that follows, or a query string, which may hold a signature."""
-    return " ".join(re.sub(r"\?\S+=\S+", "", str(failure).partition("Debug source:")[0]).split())
-
-
-@contextmanager
-def _explained(path: str) -> Iterator[None]:
-    """Turns obstore's errors into our own. Theirs name the endpoint, so only the log has them."""
-    name, file = (quoted(path), path) if path else ("ROOT", None)
-    try:
-        yield
-    except FileNotFoundError:
-        raise NotFound(f"{name} no longer exists", file=file) from None
-    except BaseError as failure:
-        summary = _summary(failure)
-        log.warning("the object store failed: %s", summary)
-        status = int(found[1]) if (found := _STATUS.search(summary)) else 0
-        error: Error = Unavailable(f"cannot read {name}: the object store is failing", file=file)
-        if status in (412, 416):
-            error = _replaced(path)
-        elif status in (401, 403):
-            message = f"the object store refuses to let the server's credentials read {name}"
-            error = PermissionDenied(message, file=file)
-        elif status == 404:
-            error = NotFound("the bucket of ROOT does not exist")
-        elif "incorrectly configured region" in summary:
-            error = InvalidArgument("the bucket is in another region; set the server's AWS_REGION")
-        elif "Error parsing Path" in summary or "empty path segment" in summary:
-            message = f"a key under {name} holds `//`, `/../` or a control character; rename it"
-            error = InvalidArgument(message, file=file)
-        raise error from None

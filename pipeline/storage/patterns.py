@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from pipeline.runtime.errors import InvalidArgument, NotFound, PermissionDenied, quoted
 from pipeline.runtime.limits import Limits
-from pipeline.storage.base import File, Folder, Storage, join
+from pipeline.storage.base import File, Folder, Storage, join, with_usual_scheme
 from pipeline.storage.names import is_doubtful, is_hidden, is_side_name, was_side_path
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -38,7 +38,7 @@ def clean_path(storage: Storage, path: str) -> str:
     """The path relative to the root, which it may start with but cannot leave."""
     if "\0" in path:
         raise InvalidArgument("a path cannot hold a NUL character")
-    prefix = storage.root.rstrip("/") + "/"
+    path, prefix = with_usual_scheme(path), storage.root.rstrip("/") + "/"
     if (path + "/").startswith(prefix):
         path = path[len(prefix) :].lstrip("/")
     elif path.startswith("/") or re.match(r"\w+://", path):

@@ -5,10 +5,8 @@ from importlib.util import find_spec
 
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.runtime.workers import Pool
-from pipeline.storage.base import Storage
+from pipeline.storage.base import SCHEMES, Storage, with_usual_scheme
 from pipeline.storage.local import LocalStorage
-
-_SCHEMES = ("s3", "gs", "az")
 
 
 def is_url(root: str) -> bool:
@@ -24,8 +22,8 @@ def open_storage(root: str, disk: Pool, follow_symlinks: bool) -> Storage:
 
 
 def _open_objects(url: str) -> Storage:
-    scheme, _, place = url.partition("://")
-    if scheme.lower() not in _SCHEMES:
+    scheme = url.partition("://")[0]
+    if scheme.lower() not in SCHEMES:
         raise InvalidArgument(
             f"ROOT is a folder or an s3://, gs:// or az:// URL, not {quoted(scheme + '://')}"
         )
@@ -33,6 +31,6 @@ def _open_objects(url: str) -> Storage:
         raise InvalidArgument("an object store needs the `objects` extra: pip install '.[objects]'")
     from pipeline.storage.objects import ObjectStorage
 
-    storage = ObjectStorage(f"{scheme.lower()}://{place}")
+    storage = ObjectStorage(with_usual_scheme(url))
     storage.check()
     return storage

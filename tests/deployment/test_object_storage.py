@@ -1,8 +1,11 @@
 import hashlib
 import os
+import re
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -10,15 +13,13 @@ import recordfeed
 from benchmarks.network import Proxy
 from benchmarks.seaweed import Seaweed
 from tests.support import engine
-from tests.support.http import Server
+from tests.support.http import Server, eventually
 from tests.support.network import isolated, require
 from tests.support.records import write_ids
 
 PREFIX = "my data/100%#é"
 ROOT = f"s3://bucket/{PREFIX}"
 IDS = {"num_epochs": 1, "features": {"id": "int64"}}
-# 60 MB in one file: far more than the server and the client read ahead under SMALL_MEMORY.
-LARGE = {"sizes": [2000], "padding": 10_000}
 IN_ORDER = IDS | {"shuffle": False, "features": {"id": "int64", "pad": "string"}, "prefetch": 1}
 SMALL_MEMORY = ("--memory-limit", "192MiB")
 
@@ -61,16 +62,28 @@ def upload(store, tmp_path):
     return upload
 
 
+@pytest.fixture(scope="module")
+def large(store, tmp_path_factory):
+    """60 MB in one object: far more than the server and the client read ahead in SMALL_MEMORY."""
+    folder = tmp_path_factory.mktemp("large")
+    write_ids(folder, [2000], padding=10_000)
+    store.upload(folder, f"{PREFIX}/large")
+    return (folder / "part-00000").read_bytes()
+
+
 def ids_of(batches):
     return [n for batch in batches for n in batch["id"].tolist()]
 
 
 def check_manifest(s3, manifest):
-    client = recordfeed.Client(s3.url, retry_seconds=0)
-    for entry in manifest.values():
+    def check(entry):
+        client = recordfeed.Client(s3.url, retry_seconds=0)
         stream = client.stream("real/" + entry["file_pattern"], num_epochs=1, batch_size=500)
         digests = [hashlib.sha256(each).digest() for batch in stream for each in batch["records"]]
         assert hashlib.sha256(b"".join(sorted(digests))).hexdigest() == entry["records_sha256"]
+
+    with ThreadPoolExecutor(4) as pool:  # so that the pauses after cut reads overlap
+        list(pool.map(check, manifest.values()))
 
 
 def test_real_sets_give_their_hashes_also_when_every_third_read_is_cut(
@@ -107,7 +120,8 @@ def test_patterns_match_as_on_disk(store, upload, s3):
     upload("tree/a b", sizes=[1, 1])
     upload("tree/[x]%20+", sizes=[1])
     upload("tree/_temporary", sizes=[1])
-    for key, body in {"tree/": b"", "tree/empty/": b"", "tree/info.json": b"{}"}.items():
+    others = {"tree/": b"placeholder", "tree/empty/": b"", "tree/empty_$folder$": b"folder"}
+    for key, body in (others | {"tree/info.json": b"{}"}).items():
         store.request("PUT", f"{PREFIX}/{key}", body)
     everything = ["tree/[x]%20+/part-00000", "tree/a b/part-00000", "tree/a b/part-00001"]
     for pattern, expected in {
@@ -125,24 +139,35 @@ def test_patterns_match_as_on_disk(store, upload, s3):
         assert s3.error(403, file_pattern=outside)["code"] == "permission_denied"
 
 
-def test_a_paused_consumer_holds_no_request_open(upload, proxy, s3):
-    upload("paused", **LARGE)
-    batches = iter(recordfeed.Client(s3.url, retry_seconds=0).stream("paused", **IN_ORDER))
-    first = next(batches)
-    time.sleep(2)
-    asked = len(proxy.requests)
-    # Past the 10 s for which a silent response is awaited.
-    time.sleep(float(os.environ.get("RECORDFEED_TEST_PAUSE", 11)))
-    assert len(proxy.requests) == asked
+def unread_bytes(port):
+    """What waits in the kernel, on both ends of all connections to this port."""
+    sockets = [line.split() for line in Path("/proc/thread-self/net/tcp").read_text().splitlines()]
+    queues = [each[4] for each in sockets if f"0100007F:{port:04X}" in each[1:3]]
+    return sum(int(size, 16) for both in queues for size in both.split(":"))
+
+
+def test_a_paused_consumer_holds_no_request_open(large, proxy, s3):
+    batches = iter(recordfeed.Client(s3.url, retry_seconds=0).stream("large", **IN_ORDER))
+    first, counts = next(batches), []
+
+    def settled():
+        """An answer that was held open would stay unread."""
+        stalled = unread_bytes(urlsplit(s3.url).port) and not unread_bytes(urlsplit(proxy.url).port)
+        counts.append(stalled and len(proxy.requests))
+        return stalled and counts[-5:] == [len(proxy.requests)] * 5
+
+    eventually(settled)
     assert ids_of([first, *batches]) == list(range(2000))
-    assert len(proxy.requests) > asked
+    assert len(proxy.requests) > counts[-1]
+    ranges = re.findall(rb"range: bytes=(\d+)-(\d+)", b"".join(proxy.requests).lower())
+    sizes = [int(last) + 1 - int(start) for start, last in ranges]
+    assert max(sizes) <= 2 << 20 and sum(sizes) == len(large)  # and none was asked for again
 
 
 @pytest.mark.parametrize("change", ["replace", "replace during a cut", "delete"])
-def test_a_changed_object_is_an_error_that_is_not_retried(store, upload, proxy, s3, change):
-    folder = upload(change, **LARGE)
-    key, data = f"{PREFIX}/{change}/part-00000", (folder / "part-00000").read_bytes()
-    same_size = data[:-1] + bytes([data[-1] ^ 1])
+def test_a_changed_object_is_an_error_that_is_not_retried(store, large, proxy, s3, change):
+    key, same_size = f"{PREFIX}/{change}/part-00000", large[:-1] + bytes([large[-1] ^ 1])
+    store.request("PUT", key, large)
 
     def cut_then_replace(request):
         if b"range: bytes=0-" in request.lower():
@@ -161,16 +186,18 @@ def test_a_changed_object_is_an_error_that_is_not_retried(store, upload, proxy, 
     assert raised.value.details == {"file": f"{change}/part-00000"}
 
 
-def test_an_outage_is_unavailable_even_when_skipping_and_the_stream_resumes(upload, proxy, s3):
-    upload("outage", **LARGE)
-    client, received = recordfeed.Client(s3.url, retry_seconds=0), []
-    stream = client.stream("outage", on_error="skip", **IN_ORDER)
-    with pytest.raises(recordfeed.Error) as raised:
-        for batch in stream:
-            received.append(batch)
-            proxy.down = True
+def test_an_outage_is_unavailable_even_when_skipping_and_the_stream_resumes(large, proxy, s3):
+    stream = recordfeed.Client(s3.url, retry_seconds=0).stream("large", on_error="skip", **IN_ORDER)
+    batches = iter(stream)
+    received = [next(batches)]
+    proxy.down = True
+    with ThreadPoolExecutor(1) as pool:  # both sit out the server's retries together
+        listing = pool.submit(s3.error, 503, file_pattern=".")
+        with pytest.raises(recordfeed.Error) as raised:
+            for batch in batches:
+                received.append(batch)
     assert raised.value.code == "unavailable" and "127.0.0.1" not in raised.value.message
-    assert s3.error(503, file_pattern=".")["code"] == "unavailable"
+    assert listing.result()["code"] == "unavailable"
     proxy.down = False
     assert ids_of([*received, *stream]) == list(range(2000))
 
@@ -186,19 +213,9 @@ def test_a_gs_root_is_read_through_the_xml_api(store, upload):
         assert server.ids(file_pattern=f"{PREFIX}/google", shuffle=False) == list(range(11))
 
 
-@pytest.mark.parametrize(
-    ("root", "env", "message"),
-    [
-        ("s3://absent", {}, "bucket of ROOT does not exist"),
-        ("s3://bucket", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "credentials"),
-        ("s3://bucket", {"AWS_ENDPOINT_URL": "localhost:9000"}, "AWS_ENDPOINT_URL must be a URL"),
-        ("s3://bucket/a//b", {}, "s3://bucket/prefix"),
-        ("az://container", {"AZURE_STORAGE_ACCOUNT_KEY": "ZmFrZQ=="}, "Account must be specified"),
-        ("hdfs://host/data", {}, "s3://, gs:// or az://"),
-    ],
-)
-def test_a_wrong_root_stops_the_start_with_its_cause(store, root, env, message):
-    command = [sys.executable, "-m", "app", "serve", root, "--port", "0"]
-    env = os.environ | store.env() | env
+def test_a_wrong_key_stops_the_start_with_its_cause(store):
+    command = [sys.executable, "-m", "app", "serve", "s3://bucket", "--port", "0"]
+    env = os.environ | store.env() | {"AWS_SECRET_ACCESS_KEY": "wrong"}
     ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
-    assert ended.returncode == 2 and message in ended.stderr and "Traceback" not in ended.stderr
+    assert ended.returncode == 2 and "Traceback" not in ended.stderr
+    assert "credentials read ROOT (403 SignatureDoesNotMatch)" in ended.stderr

@@ -1,0 +1,39 @@
+"""What other loaders call our options, for the hint that follows an unknown one."""
+
+import difflib
+from collections.abc import Collection
+
+_SYNONYMS = {
+    "file_pattern": "pattern path paths file files filename filenames glob data_files data_path",
+    "file_random_seed": "seed random_seed shuffle_seed random_state",
+    "file_buffer_size": "buffer buffer_size shuffle_buffer shuffle_buffer_size shuffle_queue_size",
+    "file_parallelism": "cycle_length num_parallel_reads reader_num_threads num_readers",
+    "max_batches": "limit take head steps max_steps num_steps num_batches",
+    "num_epochs": "epochs repeat",
+    "start_epoch": "epoch initial_epoch",
+    "features": "columns cols fields keys select schema description feature_description",
+    "sequence_features": "feature_lists sequence_description",
+    "where": "filter filters predicate query condition",
+    "split": "slice subset",
+    "sources": "mix mixture datasets weights",
+    "drop_remainder": "drop_last drop_final_batch",
+    "compression_type": "compression codec",
+    "world_size": "num_replicas num_processes process_count",
+    "rank": "process_index local_rank",
+    "step_offset": "skip offset",
+    "cursor": "resume state checkpoint",
+    "on_error": "ignore_errors skip_errors errors",
+    "limit": "max_records take head count n",
+    "dtype": "type",
+    "default": "default_value fill fill_value pad_value padding_value",
+    "key": "value_key",
+}
+
+
+def nearest_option(name: str, known: Collection[str]) -> str:
+    """By meaning if the name is a usual one elsewhere, and otherwise by spelling."""
+    spelled = name[:100].lower().replace("-", "_")
+    for option, synonyms in _SYNONYMS.items():
+        if option in known and spelled not in known and spelled in synonyms.split():
+            return option
+    return difflib.get_close_matches(spelled, known, 1, cutoff=0)[0]
