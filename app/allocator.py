@@ -23,6 +23,11 @@ def keep_freed_memory() -> None:
         _libc.mallopt(_ARENA_MAX, 1)
 
 
+def trim_heap() -> None:
+    if _libc:
+        _libc.malloc_trim(0)
+
+
 async def return_freed_memory(engine: Engine) -> None:
     """Gives it back after all, whenever the streams have come to need much less than they did."""
     budget = engine.resources.budget
@@ -32,7 +37,7 @@ async def return_freed_memory(engine: Engine) -> None:
             budget.peak = budget.reserved
             await anyio.sleep(_TRIM_EVERY_SECONDS)  # closed streams' sockets take a moment
             gc.collect()
-            await engine.resources.compute.run(_libc.malloc_trim, 0)
+            await engine.resources.compute.run(trim_heap)
         elif not budget.reserved:
             # The kernel fills the holes again with huge pages, about 100 MB a minute.
-            _libc.malloc_trim(0)
+            trim_heap()

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from itertools import chain
+from mmap import mmap
 from typing import Any, NamedTuple
 
 from pipeline.runtime.errors import InvalidArgument, TooLarge, quoted
@@ -25,17 +26,23 @@ class Cost(NamedTuple):
     peak: int  # with the text, and the lists and arrays that reading those objects makes
 
 
-def cost_of(text: bytes | bytearray) -> Cost:
-    lists, objects = text.count(b"["), text.count(b"{")
+def cost_of(text: bytes | mmap, size: int) -> Cost:
+    """Of its first `size` bytes."""
+    lists = objects = commas = quotes = 0
+    is_ascii = True
+    for start in range(0, size, MIB):  # in between, others get the GIL
+        part = text[start : min(start + MIB, size)]
+        lists, objects = lists + part.count(b"["), objects + part.count(b"{")
+        commas, quotes = commas + part.count(b","), quotes + part.count(b'"')
+        is_ascii &= part.isascii() and b"\\" not in part
     if lists + objects > MOST_CONTAINERS:
         raise TooLarge(
             f"the request opens {lists + objects:,} lists and objects, which is past the limit of "
             f"{MOST_CONTAINERS:,}; give a large tensor's values flat, with its tensor_shape"
         )
-    values, strings = text.count(b",") + lists + 1, text.count(b'"') // 2
-    characters = len(text) * (1 if text.isascii() and b"\\u" not in text else 4)
+    values, strings, characters = commas + lists + 1, quotes // 2, size * (1 if is_ascii else 4)
     value = characters + 40 * values + 64 * strings + 88 * lists + 232 * objects
-    return Cost(value, value + 2 * len(text) + 2 * characters + 32 * values + 48 * strings)
+    return Cost(value, value + 2 * size + 2 * characters + 32 * values + 96 * strings)
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,7 +52,7 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def parse_json(text: bytes | bytearray | str, limits: Limits, name: str | None = None) -> Any:
+def parse_json(text: bytes | str, limits: Limits, name: str | None = None) -> Any:
     """A request's JSON or, given a name, the value of that one option."""
     numbers = _YIELDING if len(text) > MIB else {}
     try:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
+from mmap import mmap
 from typing import Any, NoReturn, TypeVar
 
 import anyio
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
 from app.json_text import cost_of, parse_json, without_repeats
-from app.request_memory import RequestMemory, memory_of
+from app.allocator import trim_heap
+from app.request_memory import SPARE_BYTES, RequestMemory, memory_of
 from pipeline.engine import Engine
 from pipeline.options.attr import Context
 from pipeline.options.base import Options
@@ -39,33 +41,39 @@ async def on_thread(connection: HTTPConnection, work: Callable[[], Result]) -> R
     return await anyio.to_thread.run_sync(work, limiter=turns)
 
 
-async def json_from(connection: HTTPConnection, text: bytes | bytearray) -> Any:
+async def json_from(connection: HTTPConnection, text: bytes | mmap, size: int) -> Any:
+    """The value that the first `size` bytes spell."""
     limits, memory = engine_of(connection).limits, memory_of(connection)
-    if len(text) <= _SMALL_BODY:
-        return parse_json(text, limits)
-    if len(text) > _LARGE_BODY:
+    if size <= _SMALL_BODY:
+        return parse_json(text[:size], limits)
+    if size > _LARGE_BODY:
         connection.scope[_IS_LARGE] = True
 
     def parse() -> Any:
-        cost = connection.scope[_COST] = cost_of(text)
+        cost = connection.scope[_COST] = cost_of(text, size)
         memory.claim("body", cost.peak)
-        return parse_json(text, limits)
+        if cost.value > SPARE_BYTES:
+            trim_heap()  # Python's objects cannot use what streams have freed there
+        return parse_json(text[:size], limits)
 
+    memory.claim("body", size)
     return await on_thread(connection, parse)
 
 
 async def read_json(request: Request) -> Any:
     """Whatever the content type says, so that a plain `curl -d` works."""
-    limits, body = engine_of(request).limits, bytearray()
+    limits = engine_of(request).limits
     declared = int(request.headers.get("content-length", 0))
     limits.check("max_body_bytes", declared, "bytes in the request's body")
-    async for piece in request.stream():
-        size = len(body) + len(piece)
-        limits.check("max_body_bytes", size, "bytes in the request's body")
-        if size > _SMALL_BODY:
-            memory_of(request).claim("body", size)
-        body += piece
-    return await json_from(request, body)
+    # It takes memory only as it fills, and unlike growing buffers leaves no holes in the heap.
+    with mmap(-1, declared or limits.max_body_bytes) as body:
+        async for piece in request.stream():
+            size = body.tell() + len(piece)
+            limits.check("max_body_bytes", size, "bytes in the request's body")
+            if size > _SMALL_BODY:
+                memory_of(request).claim("body", size)
+            body.write(piece)
+        return await json_from(request, body, body.tell())
 
 
 def read_query(request: Request) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class _Conversation:
             text = await self._receive()
         if waiting.cancelled_caught:
             raise InvalidArgument(f"no options came within {_SECONDS_FOR_OPTIONS} seconds")
-        given = await json_from(self._socket, text)
+        given = await json_from(self._socket, text, len(text))
         self._encoding = _format_of(given, self._engine)
         if isinstance(given, dict) and "stream" in given:
             return await validated(_Join, given, self._socket)
@@ -142,7 +142,8 @@ class _Conversation:
 
     async def _read_acks(self) -> NoReturn:
         while True:
-            given = await json_from(self._socket, await self._receive())
+            text = await self._receive()
+            given = await json_from(self._socket, text, len(text))
             index = _Ack.read(given, self._engine.limits).ack
             while index in self._unacknowledged:
                 done = self._unacknowledged.popleft()
