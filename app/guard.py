@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import closing
 
+from anyio.lowlevel import checkpoint
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -35,7 +36,7 @@ class Guard:
         self._memory = memory
         self._token = settings.token and settings.token.get_secret_value().strip().encode()
         self._local_only = not self._token and is_loopback(settings.host)
-        self._unguarded = not self._token and not settings.no_auth
+        self._no_auth = settings.no_auth
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -48,14 +49,15 @@ class Guard:
             await send(message)
 
         self._startup.begin()
+        await checkpoint()  # or a caller in this process that polls would let nothing else run
         scope[MEMORY] = self._memory()
         with closing(scope[MEMORY]):
             try:
                 route = scope["path"].removeprefix(scope.get("root_path", ""))
                 public = bool(_PUBLIC.fullmatch(route))
+                self._check_host(scope, public)
                 self._check(Headers(scope=scope), public)
                 if not public:
-                    self._check_address(scope)
                     await self._startup.wait()
                 await self._app(scope, receive, send_noting_start)
             except ClientDisconnect:
@@ -66,25 +68,29 @@ class Guard:
                 if not started:
                     await error_response(error)(scope, receive, send)
 
-    def _check_address(self, scope: Scope) -> None:
-        """Under another server, the settings do not say where it listens."""
+    def _check_host(self, scope: Scope, public: bool) -> None:
+        """Under another ASGI server, only the connection tells where it listens."""
+        if not self._local_only:
+            return
         address, port = scope.get("server") or ("", None)  # a Unix socket has no port
-        if self._unguarded and port and not is_loopback(address):
+        if port and not is_loopback(address):
+            if public or self._no_auth:
+                return
             raise PermissionDenied(
                 f"anyone who can reach {quoted(address)} could read the data: "
                 "set RECORDFEED_TOKEN, or RECORDFEED_NO_AUTH=1"
             )
-
-    def _check(self, headers: Headers, public: bool) -> None:
-        host = headers.get("host", "localhost")
+        host = Headers(scope=scope).get("host", "localhost")
         name = _HOST.fullmatch(host)
         # A page whose own name resolves to loopback would otherwise count as this site.
-        if self._local_only and not (name and is_loopback(name[1] or name[2] or "")):
+        if not (name and is_loopback(name[1] or name[2] or "")):
             raise PermissionDenied(
                 f"a server without a token answers only to localhost, not to {quoted(host)}; "
                 "set RECORDFEED_TOKEN to use other names"
             )
-        origin = headers.get("origin")
+
+    def _check(self, headers: Headers, public: bool) -> None:
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
         foreign_origin = origin is not None and origin.partition("://")[2].lower() != host.lower()
         # An image or script tag sends no Origin.
         foreign_fetch = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not public

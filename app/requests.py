@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 import anyio
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
-from app.json_text import cost_of, parse_json, without_repeats
 from app.allocator import trim_heap
+from app.json_text import cost_of, parse_json, without_repeats
 from app.request_memory import SPARE_BYTES, RequestMemory, memory_of
 from pipeline.engine import Engine
 from pipeline.options.attr import Context

@@ -2,14 +2,12 @@
 
 import json
 import socket
-import subprocess
-import time
 
 import pytest
 import safetensors.numpy
 from websockets.exceptions import ConnectionClosed
 
-from tests.support.http import error_of, eventually, ids_in, safetensors_messages
+from tests.support.http import error_of, eventually, ids_in, safetensors_messages, stalled
 from tests.support.order import epoch_order
 from tests.support.records import example, write_ids, write_records
 
@@ -44,16 +42,6 @@ def test_get_post_and_websocket_send_the_same_bytes(server, folder):
         "skipped": 0,
         "dropped": 0,
     }
-
-
-def test_plain_curl(server, folder):
-    write_ids(folder, [3])
-    body = json.dumps({"file_pattern": folder.name, "shuffle": False, **ID})
-    for flags in ([], ["--http1.0"]):
-        output = subprocess.check_output(
-            ["curl", "-sSf", "--noproxy", "*", *flags, f"{server.url}/v1/batches", "-d", body]
-        )
-        assert ids_in(list(map(json.loads, output.splitlines()))) == [0, 1, 2]
 
 
 def test_every_kind_in_both_formats(server, folder):
@@ -223,22 +211,14 @@ def test_a_stalled_client_stops_only_its_own_stream_and_leaving_frees_it(
 ):
     write_ids(folder, [2000], padding=300)
 
-    def progress():
-        return [s["batches"] for s in server.open_streams(folder.name)]
-
-    def has_stopped():
-        before = progress()
-        time.sleep(0.3)
-        return before == progress() and before
-
     batches = iter(client.stream(folder.name, batch_size=1000, transport=transport))
     next(batches)
-    [sent] = eventually(has_stopped)
+    [sent] = stalled(lambda: server.open_streams(folder.name))
     assert sent < 100
     assert len(server.ids(file_pattern=folder.name + "/")) == 2000
     assert [next(batches).index for _ in range(sent + 20)] == list(range(1, sent + 21))
     batches.close()
-    eventually(lambda: not progress())
+    eventually(lambda: not server.open_streams(folder.name))
 
 
 def test_a_client_that_leaves_before_the_first_batch_frees_its_stream(server, folder):

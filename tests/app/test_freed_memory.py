@@ -8,7 +8,6 @@ import json
 import socket
 import struct
 import threading
-import time
 import tracemalloc
 from contextlib import closing
 from gc import collect
@@ -22,7 +21,7 @@ from websockets.frames import Frame, Opcode
 import recordfeed
 from app.server import Server
 from app.settings import Settings
-from tests.support.http import eventually
+from tests.support.http import eventually, stalled
 from tests.support.records import flip_bit, write_ids
 
 OPTIONS = {"file_pattern": "good", "batch_size": 100, "features": {"id": "int64", "pad": "string"}}
@@ -126,11 +125,6 @@ def test_a_client_that_hangs_up_while_its_socket_is_full(url, transport):
     def open_streams():
         return httpx.get(f"{url}/v1/streams", trust_env=False).json()["open"]
 
-    def is_stalled():
-        before = [stream["batches"] for stream in open_streams()]
-        time.sleep(0.3)
-        return any(before) and before == [stream["batches"] for stream in open_streams()]
-
     body = json.dumps(OPTIONS | {"format": "safetensors"})
     with closing(HTTPConnection(url.removeprefix("http://"))) as connection:
         if transport == "http":
@@ -145,6 +139,6 @@ def test_a_client_that_hangs_up_while_its_socket_is_full(url, transport):
             connection.request("GET", "/v1/batches", headers=upgrade)
             assert connection.getresponse().status == 101
             connection.send(Frame(Opcode.TEXT, body.encode()).serialize(mask=True))
-        eventually(is_stalled)
+        stalled(open_streams)
         connection.sock.shutdown(socket.SHUT_WR)
         eventually(lambda: not open_streams())

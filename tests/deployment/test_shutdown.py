@@ -1,12 +1,11 @@
 import json
 import subprocess
-import time
 from contextlib import ExitStack
 
 import psutil
 import pytest
 
-from tests.support.http import Server, error_of, eventually
+from tests.support.http import Server, error_of, eventually, stalled
 from tests.support.network import require
 from tests.support.records import write_ids
 
@@ -58,10 +57,10 @@ def test_stalled_readers_do_not_keep_it_from_exiting(root, as_process_one):
         if subprocess.run([*prefix, "true"]).returncode:
             pytest.skip("a PID namespace needs root")
     with Server(root, "--log-format", "json", prefix=prefix) as server, ExitStack() as stack:
-        stalled = [http_messages(server, stack), socket_messages(server, stack)]
-        for messages in stalled:
+        readers = [http_messages(server, stack), socket_messages(server, stack)]
+        for messages in readers:
             next(messages)
-        time.sleep(1)  # for the sockets to fill
+        stalled(server.open_streams)
         process = psutil.Process(server.process.pid)
         (process.children()[0] if as_process_one else process).terminate()
         assert server.process.wait(10) == 0

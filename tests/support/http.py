@@ -65,3 +65,14 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return result
+
+
+def stalled(open_streams):
+    """Waits until these streams have sent something and then nothing; gives their batch counts."""
+
+    def counts_if_still():
+        before = [stream["batches"] for stream in open_streams()]
+        time.sleep(0.2)
+        return any(before) and before == [stream["batches"] for stream in open_streams()] and before
+
+    return eventually(counts_if_still)
