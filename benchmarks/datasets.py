@@ -1,11 +1,11 @@
-"""The benchmark's datasets: those of workloads.py, and three that stress other things."""
+"""The datasets of workloads.py and photos.py, and three that stress other things."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import photos, workloads
 from benchmarks.workloads import INT, entry, field, floats, frame, ints
 
 _PREFIX = "user_activity/aggregated_last_30_days/engagement_feature_"
@@ -41,7 +41,11 @@ def options_of(root, workload, **changes):
 def write_missing(root, names=None):
     root = Path(root)
     for name in workloads.WORKLOADS if names is None else names:
-        if not (root / name / "stream.json").exists():
+        if (root / name / "stream.json").exists():
+            continue
+        if name in photos.RECIPES:
+            photos.write(root)
+        else:
             workloads.write(root, name, 1.0)
 
 

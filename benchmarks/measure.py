@@ -63,6 +63,11 @@ def tfrecord_package(root, workload, seconds):
     return rate(lambda: bool(next(each)), seconds)
 
 
+def pillow_loader(root, workload, seconds):
+    command = [sys.executable, "-m", "benchmarks.pillow_peer", root, workload, str(seconds)]
+    return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+
 def message_size(url, options):
     """The mean size on the wire of one batch."""
     body = json.dumps(options | {"format": "safetensors", "max_batches": 20}).encode()

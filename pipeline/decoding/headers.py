@@ -14,7 +14,7 @@ PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 MOST_SCANS = 100  # each is a pass over the whole image, and encoders write about ten
 MOST_RUN_LENGTH_PIXELS = 1 << 22  # Pillow expands such a BMP in Python
 _PROGRESSIVE_FRAMES, _FIRST_ARITHMETIC_FRAME = (0xC2, 0xCA), 0xC9
-_PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type
+PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type
 
 
 class Header(NamedTuple):
@@ -69,12 +69,12 @@ def _jpeg(size: int, facts: Sequence[int]) -> Header:
 
 def _png(encoded: memoryview) -> Header:
     name, width, height, depth, colour = struct.unpack_from(">4sIIBB", encoded, 12)
-    if name != b"IHDR":
-        raise broken("PNG", "it does not start with IHDR")
-    bits = height * width * depth * _PNG_CHANNELS.get(colour, 1)
+    if name != b"IHDR" or depth not in (1, 2, 4, 8, 16):
+        raise broken("PNG", "its header is malformed")
+    bits = height * width * depth * PNG_CHANNELS.get(colour, 1)
     if bits > 8 * MOST_DEFLATE_RATIO * len(encoded):
         raise _too_few("PNG", len(encoded), height, width)
-    return Header("PNG", height, width)
+    return Header("PNG", height, width, held=4)
 
 
 def _too_few(format: Format, size: int, height: int, width: int) -> BadValue:

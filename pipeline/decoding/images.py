@@ -9,7 +9,8 @@ import numpy as np
 from pipeline.decoding import jpeg_kernels
 from pipeline.decoding.headers import Header, read_header
 from pipeline.decoding.libjpeg import Libjpeg
-from pipeline.decoding.pictures import Mode, picture_of, pixels_of, read_picture
+from pipeline.decoding.pictures import Mode, converted, pixels_of, read_picture
+from pipeline.decoding.png import read_png
 from pipeline.decoding.recipe import Cut, Recipe
 from pipeline.decoding.resizing import Window, resize_into
 from pipeline.decoding.values import BadValue, BadValues, Decoded, Spans, batch_shape
@@ -98,7 +99,7 @@ def _task(
     if wanted.mode == "float32" and header.format != "PNG":
         raise BadValue(f"is a {header.format}, but float32 is stored as an RGBA PNG")
     cut = wanted.recipe.cut(header.height, header.width, draws)
-    memory = _memory(len(encoded), header, cut)
+    memory = _memory(len(encoded), header, cut, wanted)
     try:
         wanted.limits.check("max_image_pixels", header.height * header.width, "pixels")
         wanted.limits.check("max_batch_bytes", memory, "bytes to decode it")
@@ -108,9 +109,11 @@ def _task(
     return _Task(encoded, header, cut, memory)
 
 
-def _memory(stored: int, header: Header, cut: Cut) -> int:
-    """At most: three copies of the pixels, a resize's first pass, its filters and its result."""
-    pixels = (12 + header.held) * header.height * header.width
+def _memory(stored: int, header: Header, cut: Cut, wanted: ImageType) -> int:
+    """At most: copies of the pixels, a resize's first pass and its result, and its filters."""
+    is_direct = header.format == "JPEG" and wanted.libjpeg and not header.is_cmyk
+    copies = 2 if is_direct and wanted.mode == "rgb" else 3
+    pixels = (4 * copies + header.held) * header.height * header.width
     resizing = 4 * cut.columns.size * (header.height + 3 * cut.rows.size)
     return 2 * stored + pixels + resizing + 256 * (header.height + header.width) + MIB // 4
 
@@ -154,10 +157,11 @@ def _decode(task: _Task, wanted: ImageType, out: Array) -> None:
 
 def _read(task: _Task, rows: slice, columns: slice, wanted: ImageType) -> Window:
     encoded, header, mode = task.encoded, task.header, wanted.mode
-    if header.format != "JPEG" or wanted.libjpeg is None:
-        picture = read_picture(encoded, header, rows, columns)
-        return Window(pixels_of(picture, mode), rows.start, columns.start)
-    window = wanted.libjpeg.read(encoded, header, rows, columns)
-    if mode in ("rgb", "rgba") and not header.is_cmyk:
-        return window
-    return window._replace(pixels=pixels_of(picture_of(window.pixels, header.is_cmyk), mode))
+    if header.format == "JPEG" and wanted.libjpeg:
+        window = wanted.libjpeg.read(encoded, header, rows, columns)
+        return Window(converted(window.pixels, mode, header.is_cmyk), window.top, window.left)
+    stored = read_png(encoded, header) if header.format == "PNG" else encoded
+    if isinstance(stored, np.ndarray):
+        return Window(converted(stored, mode), 0, 0)
+    picture = read_picture(stored, header, rows, columns)
+    return Window(pixels_of(picture, mode), rows.start, columns.start)

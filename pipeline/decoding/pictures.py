@@ -1,7 +1,6 @@
 """Decodes with Pillow, and converts colours as it does."""
 
 import io
-import struct
 from collections.abc import Callable
 from typing import Literal
 
@@ -14,9 +13,8 @@ from PIL import (
     PngImagePlugin,
     WebPImagePlugin,
 )
-from zlib_ng import zlib_ng
 
-from pipeline.decoding.headers import PNG_SIGNATURE, Format, Header, broken
+from pipeline.decoding.headers import Format, Header, broken
 from pipeline.decoding.values import BadValue
 from pipeline.tensors.types import Array
 
@@ -30,14 +28,14 @@ _READERS: dict[Format, Callable[[io.BytesIO], Image.Image]] = {
     "GIF": GifImagePlugin.GifImageFile,
     "BMP": BmpImagePlugin.BmpImageFile,
 }
-_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
 
-def read_picture(encoded: memoryview, header: Header, rows: slice, columns: slice) -> Image.Image:
+def read_picture(
+    encoded: memoryview | bytes, header: Header, rows: slice, columns: slice
+) -> Image.Image:
     """These rows and columns of the image, or of an animation's first frame."""
-    stored = _bare_png(encoded) if header.format == "PNG" else encoded
     try:
-        picture = _READERS[header.format](io.BytesIO(stored))
+        picture = _READERS[header.format](io.BytesIO(encoded))
         if picture.size != (header.width, header.height):
             raise ValueError("it declares two sizes")
         picture.load()
@@ -49,32 +47,20 @@ def read_picture(encoded: memoryview, header: Header, rows: slice, columns: slic
     return picture if box == (0, 0, *picture.size) else picture.crop(box)
 
 
-def _bare_png(encoded: memoryview) -> bytes:
-    """Only the chunks that give pixels, checked: Pillow would trust the pixels' own, miss a cut
-    end, and inflate text and colour profiles."""
-    kept, at, name = [memoryview(PNG_SIGNATURE)], len(PNG_SIGNATURE), b""
-    while name != b"IEND":
-        try:
-            size, name = struct.unpack_from(">I4s", encoded, at)
-            [checksum] = struct.unpack_from(">I", encoded, at + 8 + size)
-        except struct.error:
-            raise broken("PNG", "it is cut short") from None
-        if name in _PIXEL_CHUNKS or not name.isalpha() or name[:1].isupper():
-            if zlib_ng.crc32(encoded[at + 4 : at + 8 + size]) != checksum:
-                raise broken("PNG", f"the chunk at byte {at:,} fails its checksum")
-            kept.append(encoded[at : at + 12 + size])
-        at += 12 + size
-    return b"".join(kept)
-
-
-def picture_of(pixels: Array, is_cmyk: bool) -> Image.Image:
-    """From what libjpeg gives."""
-    mode, stored = ("CMYK", "CMYK;I") if is_cmyk else ("RGBA", "RGBA")
-    return Image.frombuffer(mode, pixels.shape[1::-1], pixels, "raw", stored, 0, 1)
+def converted(pixels: Array, mode: Mode, is_cmyk: bool = False) -> Array:
+    """From gray, RGB, RGBA or libjpeg's inverted CMYK."""
+    channels = pixels.shape[2]
+    if is_cmyk:
+        picture = Image.frombuffer("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK;I", 0, 1)
+    elif (channels, mode) in ((1, "gray"), (3, "rgb"), (4, "rgb"), (4, "rgba")):
+        return pixels
+    else:
+        picture = Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+    return pixels_of(picture, mode)
 
 
 def pixels_of(picture: Image.Image, mode: Mode) -> Array:
-    """`[height, width, channels]`. An `rgb` pixel has a fourth byte, which means nothing."""
+    """`[height, width, channels]`."""
     shape = (picture.height, picture.width, -1)
     if mode == "float32":
         if picture.mode != "RGBA":
@@ -92,6 +78,5 @@ def pixels_of(picture: Image.Image, mode: Mode) -> Array:
         picture = picture if picture.mode == colours else picture.convert(colours)
     except ValueError as error:
         raise BadValue(f"is an image whose colours cannot be read: {error}") from None
-    stored = picture.tobytes("raw", "RGBX" if mode == "rgb" else colours)
-    pixels = np.frombuffer(stored, np.uint8).reshape(shape)
+    pixels = np.frombuffer(picture.tobytes(), np.uint8).reshape(shape)
     return pixels * np.uint16(257) if mode == "gray16" else pixels

@@ -40,8 +40,9 @@ class Axis(NamedTuple):
 
     def clipped(self) -> "Axis":
         """The same without the black."""
-        filled = self.filled
-        return self._replace(offset=max(self.offset, 0), size=filled.stop - filled.start)
+        if self.size <= self.scaled:
+            return self
+        return self._replace(offset=0, size=self.scaled)
 
     def needed(self) -> slice:
         """The stored pixels that those delivered are made from."""

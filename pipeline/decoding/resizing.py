@@ -17,7 +17,10 @@ _MOST_STEPS_RETRACED = 1 << 16
 
 
 class Window(NamedTuple):
-    """Pixels as `[height, width, channels]`, and where they lie in the stored image."""
+    """Pixels as `[height, width, channels]`, and where they lie in the stored image.
+
+    RGB may come with a fourth channel, which is dropped.
+    """
 
     pixels: Array
     top: int
@@ -32,21 +35,26 @@ def resize_into(out: Array, window: Window, cut: Cut, nearest: bool) -> None:
     """The window holds at least what the cut needs, and the cut has no black in it."""
     rows, columns = cut.rows, cut.columns
     is_rgb, is_scaled = out.shape[2] == 3, not rows.scale == columns.scale == 1
-    nearest = nearest and is_scaled
-    if is_rgb and not nearest and max(rows.scale, columns.scale) <= _MOST_KERNEL_SCALE:
+    if is_scaled:
+        suits_kernel = not nearest and max(rows.scale, columns.scale) <= _MOST_KERNEL_SCALE
+    else:  # numpy is slow to move pixels three bytes at a time
+        suits_kernel = cut.flip or window.pixels.shape[2] == 4
+    if is_rgb and suits_kernel:
         _resize_rgb(out, window, cut)
         return
     if not is_scaled:
         pixels = window.part(rows.needed(), columns.needed())
     elif nearest:
-        pixels = window.pixels.take(_nearest(rows) - window.top, axis=0)
-        pixels = pixels.take(_nearest(columns) - window.left, axis=1)
+        pixels = window.pixels.take(_nearest(rows, out.itemsize) - window.top, axis=0)
+        pixels = pixels.take(_nearest(columns, out.itemsize) - window.left, axis=1)
     else:
         pixels = _resized_by_pillow(window, cut, is_rgb)
     out[...] = pixels[:, :: -1 if cut.flip else 1, : out.shape[2]]
 
 
 def _resize_rgb(out: Array, window: Window, cut: Cut) -> None:
+    if window.pixels.shape[2] == 3:
+        window = _widened(window, cut.rows.needed(), cut.columns.needed())
     pixels = window.pixels
     if pixels.shape[1] < TILE:
         pixels = np.pad(pixels, [(0, 0), (0, TILE - pixels.shape[1]), (0, 0)])
@@ -64,6 +72,12 @@ def _resize_rgb(out: Array, window: Window, cut: Cut) -> None:
     )
 
 
+def _widened(window: Window, rows: slice, columns: slice) -> Window:
+    pixels = window.part(rows, columns)
+    wide = np.frombuffer(Image.fromarray(pixels).tobytes("raw", "RGBX"), np.uint8)
+    return Window(wide.reshape(*pixels.shape[:2], 4), rows.start, columns.start)
+
+
 def _for_kernel(axis: Axis, window_start: int) -> tuple[tuple[int, ...], Table]:
     """The axis as the kernel takes it, and room for its filters."""
     needed, scale = axis.needed(), axis.scale
@@ -73,8 +87,11 @@ def _for_kernel(axis: Axis, window_start: int) -> tuple[tuple[int, ...], Table]:
     return described, np.empty((axis.size, 1 + taps), np.int64)
 
 
-def _nearest(axis: Axis) -> Ints:
-    """The stored pixels that Pillow picks. Its running sum decides the ties, so this has one."""
+def _nearest(axis: Axis, item_size: int) -> Ints:
+    """The stored pixels that Pillow picks. Rounding decides the ties, so these are its sums."""
+    if item_size == 2:
+        centres = np.arange(axis.offset, axis.offset + axis.size) + 0.5
+        return axis.start + (centres * axis.scale).astype(np.int64)
     skipped = max(axis.offset - _MOST_STEPS_RETRACED, 0)
     steps = np.full(axis.offset - skipped + axis.size, axis.scale)
     steps[0] *= skipped + 0.5
@@ -85,10 +102,10 @@ def _nearest(axis: Axis) -> Ints:
 def _resized_by_pillow(window: Window, cut: Cut, is_rgb: bool) -> Array:
     rows, columns = cut.rows, cut.columns
     pixels = np.ascontiguousarray(window.part(rows.needed(), columns.needed()))
-    if is_rgb:
+    if is_rgb and pixels.shape[2] == 4:
         picture = Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
     else:
-        picture = Image.fromarray(pixels if pixels.shape[2] == 4 else pixels[..., 0])
+        picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     (top, bottom), (left, right) = _edges(rows), _edges(columns)
     size, box = (columns.size, rows.size), (left, top, right, bottom)
     resized = picture.resize(size, Image.Resampling.BILINEAR, box)

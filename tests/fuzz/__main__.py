@@ -1,37 +1,53 @@
-"""NUMBA_BOUNDSCHECK=1 python -m tests.fuzz COUNT [SEED]"""
+"""NUMBA_BOUNDSCHECK=1 python -m tests.fuzz COUNT [SEED] [--targets NAME ...]"""
 
 import argparse
 import faulthandler
 import random
 from collections import Counter
-from functools import partial
+
+import psutil
 
 from pipeline.native.jit import BOUNDS_CHECKED, load_kernels
-from tests.fuzz import examples, framing
+from tests.fuzz import examples, framing, images
 
+TARGETS = {"framing": framing.one_round, "examples": examples.one_round, "images": images.one_round}
 _HANG_SECONDS = 60
 
 
-def fuzz(count, seed=0, on_progress=lambda: None):
+def fuzz(count, seed=0, on_progress=lambda: None, targets=("framing", "examples")):
     """Each target's outcomes over at least `count` inputs. A difference raises."""
     outcomes = {}
-    for name, one_round in (("framing", framing.one_round), ("examples", examples.one_round)):
+    for name in targets:
         tally = outcomes[name] = Counter()
         rng = random.Random(f"{name}:{seed}")
         while tally.total() < count:
             on_progress()
-            tally.update(one_round(rng))
+            tally.update(TARGETS[name](rng))
     return outcomes
+
+
+def report(name, count, seed):
+    """A leak would show as memory that goes on growing."""
+    resident = []
+
+    def on_progress():
+        faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
+        resident.append(psutil.Process().memory_info().rss >> 20)
+
+    tally = fuzz(count, seed, on_progress, [name])[name]
+    print(f"{name}: {tally.total():,} inputs, no difference: {dict(tally.most_common())}")
+    quarters = [resident[(len(resident) - 1) * quarter // 4] for quarter in range(1, 5)]
+    print(f"  MiB resident after each quarter: {quarters}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("count", type=int, help="inputs for each target")
     parser.add_argument("seed", type=int, nargs="?", default=0)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments = parser.parse_args()
     faulthandler.enable()
     load_kernels()
     print(f"bounds checks are {'on' if BOUNDS_CHECKED else 'off'}", flush=True)
-    watchdog = partial(faulthandler.dump_traceback_later, _HANG_SECONDS, exit=True)
-    for name, tally in fuzz(arguments.count, arguments.seed, watchdog).items():
-        print(f"{name}: {tally.total():,} inputs, no difference: {dict(tally.most_common())}")
+    for name in arguments.targets:
+        report(name, arguments.count, arguments.seed)

@@ -1,5 +1,6 @@
 """Checks of the other kernels, for a process in which they were compiled another way."""
 
+import hashlib
 import json
 import random
 import tempfile
@@ -12,6 +13,7 @@ from pipeline.reading.kernels import checksum
 from pipeline.tensors.types import Strings
 from tests.support.engine import ids_of, stream
 from tests.support.order import epoch_order
+from tests.support.pictures import decoded, saved
 from tests.support.records import frame, write_ids
 
 _THREE_WAY_STRETCH = 3072
@@ -35,6 +37,19 @@ def check_shuffle_buffer():
             batches, _ = stream(folder, batch_size=37, num_epochs=2, **order)
             expected = [n for epoch in (0, 1) for n in epoch_order(files, epoch, **order)]
             assert ids_of(batches) == expected, order
+
+
+def check_images():
+    """Random choices and resized pixels are the same on every CPU, and in every release."""
+    pixels = (np.arange(375 * 500 * 3).reshape(375, 500, 3) ** 2 % 251).astype(np.uint8)
+    train = {"image": "rgb", "size": [224, 224], "crop": "random", "flip": True, "box": True}
+    found = decoded([saved(pixels, "BMP")] * 3, train, [0, 301, 2**63 - 1])
+    assert found["x_box"].tolist() == [
+        [19, 48, 304, 322, 1],
+        [30, 206, 303, 277, 0],
+        [89, 28, 151, 161, 0],
+    ]
+    assert hashlib.sha256(found["x"]).hexdigest()[:16] == "d1189288a92d5aca"
 
 
 def check_json_strings():

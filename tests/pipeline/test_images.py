@@ -1,6 +1,5 @@
 """Decoded images against Pillow's, with libjpeg called directly and without."""
 
-import hashlib
 import io
 import math
 import os
@@ -18,6 +17,7 @@ from pipeline.options import decode as decode_options
 from pipeline.runtime.limits import MIB, Limits
 from pipeline.tensors import protos
 from pipeline.tensors.records import Unparsable
+from tests.fuzz import references
 from tests.support.pictures import (
     KINDS,
     array_of,
@@ -193,14 +193,7 @@ def test_random_choices_are_as_documented(sides):
 
 
 def test_random_choices_and_resized_pixels_never_change():
-    pixels = (np.arange(375 * 500 * 3).reshape(375, 500, 3) ** 2 % 251).astype(np.uint8)
-    found = decoded([saved(pixels, "BMP")] * 3, TRAIN, [0, 301, 2**63 - 1])
-    assert found["x_box"].tolist() == [
-        [19, 48, 304, 322, 1],
-        [30, 206, 303, 277, 0],
-        [89, 28, 151, 161, 0],
-    ]
-    assert hashlib.sha256(found["x"]).hexdigest()[:16] == "d1189288a92d5aca"
+    references.check_images()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -244,6 +237,38 @@ def test_a_pngs_pixels_are_checked_and_its_notes_are_not_read():
     note = png_chunk(b"iCCP", b"profile\0\0" + zlib.compress(bytes(4 * MIB)))
     found = decoded([image, image[:33] + note + image[33:]], {"image": "rgb"})["x"]
     assert np.array_equal(found[0], found[1])
+
+
+def png_of(rows, height, width, colour=2, interlaced=False):
+    header = struct.pack(">IIBB2x?", width, height, 8, colour, interlaced)
+    chunks = [(b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b"")]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(png_chunk(*chunk) for chunk in chunks)
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (2, 3), (6, 4)])
+def test_every_png_filter(colour, channels):
+    rng = np.random.default_rng(colour)
+    rows = rng.choice(np.array([0, 1, 2, 3, 128, 255], np.uint8), (10, 40, 1 + 9 * channels))
+    rows[..., 0] = rng.integers(5, size=(10, 40))
+    rows[:, 0, 0] = np.arange(10) % 5
+    images = [png_of(each.tobytes(), 40, 9, colour) for each in rows]
+    expected = [array_of(opened(image, "rgba")) for image in images]
+    assert np.array_equal(decoded(images, {"image": "rgba"})["x"], expected)
+    rows[0, -1, 0] = 5
+    assert "filter" in faults_of([png_of(rows[0].tobytes(), 40, 9, colour)], TRAIN)[0]
+
+
+@pytest.mark.parametrize("interlaced", [False, True])
+@pytest.mark.parametrize("sides", [(1, 1), (3, 2), (9, 13), (16, 5)], ids=str)
+def test_a_png_whose_rows_end_early(sides, interlaced):
+    pixels = array_of(opened(make("png", *sides)))
+    passes = [pixels[::8, ::8], pixels[::8, 4::8], pixels[4::8, ::4], pixels[::4, 2::4]]
+    passes += [pixels[2::4, ::2], pixels[::2, 1::2], pixels[1::2]]
+    parts = passes if interlaced else [pixels]
+    rows = [b"\0" + row.tobytes() for part in parts for row in part if part.size]
+    whole, short = (png_of(b"".join(each), *sides, 2, interlaced) for each in (rows, rows[:-1]))
+    assert np.array_equal(decoded([whole], {"image": "rgb"})["x"][0], pixels)
+    assert "end early" in faults_of([short], {"image": "rgb"})[0]
 
 
 def declaring(kind, side):

@@ -26,6 +26,8 @@ references.check_shuffle_buffer()
 references.check_json_strings()
 outcomes = fuzz(5000, seed=1)
 assert len(outcomes["framing"]) == 3 and len(outcomes["examples"]) == 4, outcomes
+references.check_images()
+assert fuzz(2000, targets=["images"])["images"].keys() >= {"decoded", "refused"}
 """
 REACHING_OUTSIDE = """
 data, one = np.zeros(32, np.uint8), np.ones(1, np.int64)

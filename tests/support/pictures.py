@@ -24,6 +24,7 @@ KINDS = {
     "jpeg gray": ("L", "JPEG", {}),
     "jpeg cmyk": ("CMYK", "JPEG", {}),
     "png": ("RGB", "PNG", {}),
+    "png clear colour": ("L", "PNG", {"transparency": 128}),
     "png gray": ("L", "PNG", {}),
     "png 1 bit": ("1", "PNG", {}),
     "png 16 bits": ("I;16", "PNG", {}),
