@@ -75,11 +75,14 @@ class Outlet:
     def is_closing(self) -> bool:
         return self._closing or self._transport.is_closing()
 
-    def connection_lost(self) -> None:
-        """Wakes a `send` that waits for room."""
-        if self._socket:
-            with suppress(OSError):
+    def let_go(self) -> None:
+        """Once the connection is lost, or has passed to another protocol."""
+        if self._socket and self._held_back is not None:
+            with suppress(OSError):  # this wakes the `send`, which alone may close it
                 self._socket.shutdown(socket.SHUT_RDWR)
+        elif self._socket:
+            self._socket.close()
+            self._socket = None
 
     async def send(self, pieces: list[Piece], size: int) -> None:
         """Returns once the bytes have left this process. Only a disconnect stops it halfway."""
@@ -100,7 +103,7 @@ class Outlet:
         self._held_back = []
         try:
             with anyio.CancelScope(shield=True):
-                self._socket = self._own_socket()
+                self._socket = self._socket or self._own_socket()
                 if self._socket:
                     await self._send_directly(self._socket, pieces)
                 else:
@@ -109,10 +112,10 @@ class Outlet:
             self._transport.abort()
             raise
         finally:
-            if self._socket:
-                self._socket.close()
-            held_back, self._held_back, self._socket = self._held_back, None, None
-            if held_back and not self._transport.is_closing():
+            held_back, self._held_back = self._held_back, None
+            if self._transport.is_closing():
+                self.let_go()
+            elif held_back:
                 self._transport.writelines(held_back)
                 if len(held_back) >= _MOST_VECTORS:
                     self._transport.resume_reading()

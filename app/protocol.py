@@ -59,7 +59,7 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
         super().connection_made(cast(asyncio.Transport, self._outlet))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._outlet.connection_lost()
+        self._outlet.let_go()
         self._memory.close()
         self.frames = []
         super().connection_lost(exc)
@@ -118,7 +118,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._await_headers()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._outlet.connection_lost()
+        self._outlet.let_go()
         self._stop_waiting()
         self._unset_keepalive_if_required()  # uvicorn leaves that timer running after a reset
         super().connection_lost(exc)
@@ -159,6 +159,7 @@ class BoundedProtocol(HttpToolsProtocol):
         """Any but to WebSocket is declined. The parser has by then passed over the request's
         body, so a new one reads the request again without the offer."""
         if self._should_upgrade():
+            self._outlet.let_go()
             return self.handle_websocket_upgrade()
         if self.scope["method"] == "CONNECT":
             return self._refuse()

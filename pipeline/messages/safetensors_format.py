@@ -1,42 +1,42 @@
 """Messages as safetensors files: a u64 header size, a JSON header, then the tensors' bytes."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, TypeAlias
 
+import numpy as np
 import orjson
 
 from pipeline.messages.base import Piece
 from pipeline.messages.json_format import plain_json
+from pipeline.runtime.limits import KIB
+from pipeline.tensors.dtypes import BY_NUMPY
 from pipeline.tensors.records import Admit
-from pipeline.tensors.types import (
-    Features,
-    Slab,
-    Strings,
-    Tensor,
-    dtype_of,
-    kind_of,
-    parts_of,
-    raw_bytes,
-)
+from pipeline.tensors.types import Array, Features, Slab, Strings, kind_of, parts_of, raw_bytes
+
+Body: TypeAlias = tuple[bytes, list[Piece]]
+"""The header from inside `__metadata__` on, and the tensors' bytes."""
 
 _CACHED_HEADERS = 4
+_SMALL_ARRAY = 16 * KIB  # copying one takes less time than making a view of it
+_BYTE = np.dtype(np.uint8)
+_NESTED = frozenset((dict, list))
 
 
-class Body(NamedTuple):
-    header: bytes  # continues the header from inside `__metadata__`
-    pieces: list[Piece]
-
-
-def _entry(name: str, tensor: Tensor, start: int) -> bytes:
-    """A string tensor stands for its bytes."""
-    size = tensor.nbytes
-    dtype, shape = (
-        ("U8", (size,))
-        if isinstance(tensor, Strings)
-        else (dtype_of(tensor).safetensors, tensor.shape)
+@lru_cache(maxsize=1024)
+def _entry_template(name: str, dtype: np.dtype[Any], rank: int) -> bytes:
+    """To be filled with the shape and the two offsets."""
+    return b',%b:{"dtype":"%b","shape":[%b],"data_offsets":[%%d,%%d]}' % (
+        orjson.dumps(name).replace(b"%", b"%%"),
+        BY_NUMPY[dtype].safetensors.encode(),
+        b",".join([b"%d"] * rank),
     )
-    entry = {"dtype": dtype, "shape": shape, "data_offsets": (start, start + size)}
-    return b",%b:%b" % (orjson.dumps(name), orjson.dumps(entry))
+
+
+def _entry(name: str, array: Array, start: int) -> bytes:
+    template = _entry_template(name, array.dtype, array.ndim)
+    return template % (*array.shape, start, start + array.nbytes)
 
 
 def _slab_entries(slab: Slab, start: int) -> bytes:
@@ -53,15 +53,20 @@ def _slab_entries(slab: Slab, start: int) -> bytes:
     return entries
 
 
-def _arrays(features: Features) -> Iterator[tuple[Slab | str, Tensor]]:
-    yield from ((slab, slab.values) for slab in features.slabs)
+def _widest_first(features: Features) -> list[tuple[int, Any, Array | Strings]]:
+    """Each array after its item size and its name or slab. The format allows no gaps, and this
+    order keeps every tensor aligned. A string tensor stands for its bytes."""
+    arrays: list[tuple[int, Any, Array | Strings]] = [
+        (slab.values.itemsize, slab, slab.values) for slab in features.slabs
+    ]
     for name, feature in features.loose.items():
         for part, tensor in parts_of(name, feature).items():
             if isinstance(tensor, Strings):
-                yield f"{part}:sizes", tensor.sizes
-                yield f"{part}:bytes", tensor
+                arrays += (8, f"{part}:sizes", tensor.sizes), (1, f"{part}:bytes", tensor)
             else:
-                yield part, tensor
+                arrays.append((tensor.itemsize, part, tensor))
+    arrays.sort(key=itemgetter(0), reverse=True)
+    return arrays
 
 
 class SafetensorsFormat:
@@ -72,29 +77,31 @@ class SafetensorsFormat:
         self._layout: tuple[object, bytes] = (None, b"")
 
     def render(self, features: Features, admit: Admit) -> Body:
-        entries, pieces, start = [self._layout_field(features)], [], 0
-        # Widest first: the format allows no gaps, and this keeps every tensor aligned.
-        for owner, array in sorted(
-            _arrays(features), key=lambda item: -getattr(item[1], "itemsize", 1)
-        ):
-            entries.append(
-                _slab_entries(owner, start)
-                if isinstance(owner, Slab)
-                else _entry(owner, array, start)
-            )
-            pieces += array.pieces if isinstance(array, Strings) else [raw_bytes(array).data]
-            start += array.nbytes
-        return Body(b"".join(entries), list(pieces))
+        entries, start = [self._layout_field(features)], 0
+        pieces: list[Piece] = []
+        for _, owner, array in _widest_first(features):
+            size = array.nbytes
+            if isinstance(array, Strings):
+                entries.append(_entry_template(owner, _BYTE, 1) % (size, start, start + size))
+                pieces += array.pieces
+            else:
+                is_slab = isinstance(owner, Slab)
+                entries.append(
+                    _slab_entries(owner, start) if is_slab else _entry(owner, array, start)
+                )
+                pieces.append(array.tobytes() if size < _SMALL_ARRAY else raw_bytes(array).data)
+            start += size
+        return b"".join(entries), pieces
 
     def message(self, fields: Mapping[str, Any], body: Body | None = None) -> list[Piece]:
         texts = {
-            name: plain_json(value).decode() if isinstance(value, dict | list) else str(value)
+            name: plain_json(value).decode() if type(value) in _NESTED else str(value)
             for name, value in fields.items()
         }
         rest, pieces = body or (b"}", [])
         header = b'{"__metadata__":%b%b}' % (orjson.dumps(texts)[:-1], rest)
-        header += b" " * (-len(header) % 8)
-        return [len(header).to_bytes(8, "little") + header, *pieces]
+        size = len(header) + 7 & ~7
+        return [size.to_bytes(8, "little") + header.ljust(size), *pieces]
 
     def framed(self, messages: list[list[Piece]]) -> list[Piece]:
         pieces: list[Piece] = []
@@ -104,10 +111,11 @@ class SafetensorsFormat:
         return pieces
 
     def _layout_field(self, features: Features) -> bytes:
-        kinds = {name: kind_of(feature) for name, feature in features.loose.items()}
-        key, field = self._layout
-        if key != (features.names, kinds):
+        key = features.names, [*features.loose], [*map(type, features.loose.values())]
+        known, field = self._layout
+        if key != known:
+            kinds = {name: kind_of(feature) for name, feature in features.loose.items()}
             layout = orjson.dumps(dict.fromkeys(features.names, "dense") | kinds).decode()
             field = b',"layout":%b}' % orjson.dumps(layout)
-            self._layout = (features.names, kinds), field
+            self._layout = key, field
         return field
