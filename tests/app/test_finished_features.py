@@ -350,3 +350,16 @@ def test_attr_values_spell_the_same_spec(client):
         client.parse(records, {"x": decoding(**each)}) for each in (spelled, AUGMENTED)
     )
     assert exact(dict(found)) == exact(dict(expected))
+
+
+def test_a_snapshot_keeps_the_added_outputs(client, folder):
+    images = [make("png", 3 + n, 9 - n) for n in range(5)]
+    write_records(folder / "part", [example(x=[image], n=[0, 1]) for image in images])
+    whole = decoding("ragged", image="gray16", pad=True) | {"key": "x", "row_lengths": ["n"]}
+    padded = decoding(image="rgb", pad=True) | {"key": "x"}
+    options = ONCE | {"features": {"x": decoding(**AUGMENTED), "whole": whole, "padded": padded}}
+    client.snapshot(folder.name, folder.name, batch_size=2, **options)
+    saved = client.stream(snapshot=folder.name, **ONCE)
+    live = client.stream(folder.name, batch_size=2, **options)
+    assert exact(list(map(dict, saved))) == exact(list(map(dict, live)))
+    client.delete_snapshot(folder.name)
