@@ -14,6 +14,10 @@ import recordfeed
 from tests.support.reference import PROJECT
 
 
+def part_of(file, folder):
+    return file.relative_to(PROJECT / folder).parts[0].removesuffix(".py")
+
+
 def imports_of(folder):
     for file in (PROJECT / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
@@ -23,7 +27,7 @@ def imports_of(folder):
                     if isinstance(node, ast.ImportFrom)
                     else [a.name for a in node.names]
                 )
-                yield from ((file.stem, module.split(".")[0]) for module in modules)
+                yield from ((part_of(file, folder), module.split(".")[0]) for module in modules)
 
 
 def test_the_pipeline_knows_nothing_of_the_web_layer_or_of_frameworks():
@@ -34,7 +38,15 @@ def test_the_pipeline_knows_nothing_of_the_web_layer_or_of_frameworks():
 def test_the_client_needs_only_numpy():
     allowed = {*sys.stdlib_module_names, "recordfeed", "numpy"}
     others = {pair for pair in imports_of("client/recordfeed") if pair[1] not in allowed}
-    assert others == {("torch", "torch"), ("tensorflow", "tensorflow")}
+    assert others == {
+        ("_arrow", "pyarrow"),
+        ("_async_link", "anyio"),
+        ("_async_link", "httpx"),
+        ("jax", "jax"),
+        ("tensorflow", "tensorflow"),
+        ("torch", "accelerate"),
+        ("torch", "torch"),
+    }
 
 
 def test_the_clients_public_names():
@@ -47,7 +59,6 @@ def test_the_clients_public_names():
         "Ragged",
         "Sparse",
         "Stream",
-        "Warning",
     ]
 
 

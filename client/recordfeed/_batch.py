@@ -1,13 +1,12 @@
-"""A batch, and the features in it that are more than one array."""
+"""A batch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from recordfeed._arrays import Rows, chosen_rows
+from recordfeed._parts import Parts
 
 
 class Batch(dict[str, Any]):
@@ -20,68 +19,32 @@ class Batch(dict[str, Any]):
     skipped: int  # so far in this response
     _edition: str  # of the files, for a reconnection
 
+    def take(self, rows: Any) -> Self:
+        """The rows that a slice, a mask or indices choose. Of the attributes, `size` changes."""
+        chosen = chosen_rows(rows, self.size)
+        taken = self._with({name: _rows_of(feature, chosen) for name, feature in self.items()})
+        taken.size = len(np.arange(self.size)[chosen])
+        return taken
 
-def _filled(shape: tuple[int, ...], like: Array, fill: Any) -> Array:
-    if fill is None:
-        fill = b"" if like.dtype == object else 0
-    out = np.empty(shape, like.dtype)
-    out.fill(fill)
-    return out
+    def to_arrow(self) -> Any:
+        """A `pyarrow.RecordBatch`, with lists for the features that have several values."""
+        from recordfeed._arrow import record_batch
 
+        return record_batch(self)
 
-def _same_library(array: Array, like: Any) -> Array:
-    """The torch adapter fills these classes with tensors, and should get tensors back."""
-    return like.new_tensor(array) if hasattr(like, "new_tensor") else array
-
-
-@dataclass(frozen=True, eq=False)
-class Ragged:
-    """Rows of differing length, laid end to end. `row_splits` is outermost first."""
-
-    values: Array
-    row_splits: tuple[Array, ...]
-
-    def __len__(self) -> int:
-        return len(self.row_splits[0]) - 1
-
-    def __getitem__(self, row: int) -> "Array | Ragged":
-        row = range(len(self))[row]
-        start, stop = self.row_splits[0][row : row + 2]
-        inner = []
-        for splits in self.row_splits[1:]:
-            inner.append(splits[start : stop + 1] - splits[start])
-            start, stop = splits[start], splits[stop]
-        return Ragged(self.values[start:stop], tuple(inner)) if inner else self.values[start:stop]
-
-    def __iter__(self) -> "Iterator[Array | Ragged]":
-        return map(self.__getitem__, range(len(self)))
-
-    def to_padded(self, fill: Any = None) -> Array:
-        """Pad every row to the longest, by default with 0 or b""."""
-        padded = np.asarray(self.values)
-        for splits in reversed(self.row_splits):
-            lengths = np.diff(np.asarray(splits))
-            real = np.arange(lengths.max(initial=0)) < lengths[:, None]
-            rows, padded = padded, _filled((*real.shape, *padded.shape[1:]), padded, fill)
-            padded[real] = rows
-        return _same_library(padded, self.values)
+    def _with(self, features: Mapping[str, Any]) -> Self:
+        twin = type(self)()
+        twin.update(features)
+        vars(twin).update(vars(self))
+        return twin
 
 
-@dataclass(frozen=True, eq=False)
-class Sparse:
-    indices: Array
-    values: Array
-    dense_shape: Array
-
-    def to_padded(self, fill: Any = None) -> Array:
-        """The dense array, by default with 0 or b"" where there is no value."""
-        values = np.asarray(self.values)
-        padded = _filled(tuple(self.dense_shape.tolist()), values, fill)
-        padded[tuple(np.asarray(self.indices).T)] = values
-        return _same_library(padded, self.values)
-
-
-@dataclass(frozen=True, eq=False)
-class Padded:
-    values: Array
-    lengths: Array
+def _rows_of(feature: Any, rows: Rows) -> Any:
+    """A transform may have added lists, maps, and values that are not by row."""
+    if isinstance(feature, Parts):
+        return feature._taken(rows)
+    if isinstance(feature, Mapping):
+        return {name: _rows_of(each, rows) for name, each in feature.items()}
+    if isinstance(feature, list):
+        return feature[rows] if isinstance(rows, slice) else [feature[row] for row in rows]
+    return feature[rows] if getattr(feature, "ndim", 0) else feature

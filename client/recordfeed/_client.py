@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
-from recordfeed._core import calls
+from recordfeed._core import calls, tables
 from recordfeed._core.calls import Pattern, with_pattern
 from recordfeed._core.servers import DEFAULT_URL, Servers
 from recordfeed._core.steps import Plan, T
@@ -65,6 +65,7 @@ class Client:
 
     files = _method(calls.files)
     schema = _method(calls.schema)
+    table = _method(tables.table)
     snapshot = _method(calls.snapshot)
     delete_snapshot = _method(calls.delete_snapshot)
     parse = _method(calls.parse)

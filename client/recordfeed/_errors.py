@@ -34,3 +34,7 @@ class Warning(UserWarning):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+
+def missing_extra(name: str, cause: ImportError) -> ImportError:
+    return ImportError(f"{cause}; install recordfeed's extra `{name}`", name=cause.name)

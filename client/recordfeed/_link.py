@@ -12,7 +12,8 @@ from contextlib import closing, suppress
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from recordfeed._batch import Array, Batch
+from recordfeed._arrays import Array
+from recordfeed._batch import Batch
 from recordfeed._core.position import interrupted
 from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Event, Head, Pause, Plan, Progress, ReadRest, Request, T, Write

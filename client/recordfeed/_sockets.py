@@ -6,7 +6,7 @@ from collections import deque
 
 import numpy as np
 
-from recordfeed._batch import Array
+from recordfeed._arrays import Array
 from recordfeed._errors import Error
 
 CONNECT_SECONDS = 3

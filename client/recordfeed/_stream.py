@@ -38,7 +38,7 @@ class Stream(Position):
                     self._pass_by(item)
                     yield item
                 elif isinstance(item, Warning):
-                    warn_once(item, self._warned)
+                    self._warn(item)
                 else:
                     self._finish(item)
                     return
@@ -58,6 +58,9 @@ class Stream(Position):
 
     def _interrupt(self) -> None:
         self.close()
+
+    def _warn(self, warning: Warning) -> None:
+        warn_once(warning, self._warned)
 
     def _pass_options(self) -> dict[str, Any]:
         return complete(self._servers, self._settled_options(), self._warned)

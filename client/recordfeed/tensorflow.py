@@ -5,14 +5,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from recordfeed._batch import Batch, Padded, Ragged, Sparse
+from recordfeed._batch import Batch
 from recordfeed._client import Client
 from recordfeed._core.calls import Pattern
 from recordfeed._errors import Error
-from recordfeed._passes import looking_ahead
+from recordfeed._look_ahead import marking_last
+from recordfeed._parts import Padded, Ragged, Sparse
 from recordfeed._stream import Stream
 
 __all__ = ["dataset"]
+
+_EVERY_AXIS = 64
 
 
 def dataset(
@@ -33,12 +36,13 @@ def dataset(
     else:
         client = source if isinstance(source, Client) else Client(source)
         stream = client.stream(file_pattern, **options)
-    fixed = _with_fixed_length(stream._pass_options())
+    specs = _specs_in(stream._pass_options())
     with _twin(stream) as probe:  # a resumed pass may be at its end, so the next is tried too
         first = next(iter(probe), None) or next(iter(probe), None)
     if first is None:
         raise Error("the stream has no batch to take a signature from", "invalid_argument")
-    signature = {name: _flat_spec(feature, name in fixed) for name, feature in first.items()}
+    length = _length_of(stream)
+    signature = {name: _flat_spec(feature, specs.get(name, {})) for name, feature in first.items()}
     kinds = {name: type(feature) for name, feature in first.items()}
 
     # Composite tensors are put together inside the graph, which is much quicker than in Python.
@@ -50,28 +54,53 @@ def dataset(
                 if stream.state_dict() == before:  # unless it was moved meanwhile
                     stream.load_state_dict(own.state_dict())
 
-            yield from map(_flat, looking_ahead(own, finish))
+            for number, (batch, is_last) in enumerate(marking_last(own), 1):
+                if is_last:
+                    finish()
+                elif number == length:
+                    raise Error("the files have grown since the dataset was made", "conflict")
+                yield _flat(batch)
+            finish()
 
     def assemble(parts: dict[str, Any]) -> dict[str, Any]:
         return {name: _composite(kinds[name], part) for name, part in parts.items()}
 
-    return tf.data.Dataset.from_generator(generate, output_signature=signature).map(assemble)
+    flat = tf.data.Dataset.from_generator(generate, output_signature=signature)
+    return (flat if length is None else _declaring(flat, length)).map(assemble)
+
+
+def _length_of(stream: Stream) -> int | None:
+    try:
+        return len(stream)
+    except TypeError:
+        return None
+
+
+def _declaring(batches: Any, length: int) -> Any:
+    """Keras needs the length to begin a new pass after `steps_per_epoch` that equal it.
+
+    `assert_cardinality` would refuse a resumed pass, which is shorter. Repeating nothing for ever
+    counts as endless but ends at once, and the start of what is endless has a known length.
+    """
+    nothing = batches.take(0).filter(lambda _: False)
+    return batches.concatenate(nothing.repeat()).take(length)
 
 
 def _twin(stream: Stream) -> Stream:
     """tf.data reads ahead, and drops iterators part of the way through. Each gets its own."""
     twin = Stream(stream._servers, stream._options, stream._transport, stream._prefetch)
     twin.load_state_dict(stream.state_dict())
+    twin._warned = stream._warned
     return twin
 
 
-def _with_fixed_length(options: Mapping[str, Any]) -> set[str]:
+def _specs_in(options: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return {
-        name
+        name: spec
         for section in (options.get("features"), options.get("sequence_features"))
         if isinstance(section, Mapping)
         for name, spec in section.items()
-        if isinstance(spec, Mapping) and spec.get("length")
+        if isinstance(spec, Mapping)
     }
 
 
@@ -86,17 +115,21 @@ def _spec(array: Any, varying: int = 1) -> Any:
     return tf.TensorSpec(shape, tf.string if array.dtype == object else array.dtype)
 
 
-def _flat_spec(feature: Any, has_fixed_length: bool) -> Any:
+def _flat_spec(feature: Any, spec: Mapping[str, Any]) -> Any:
+    decode = spec["decode"] if isinstance(spec.get("decode"), Mapping) else {}
+    has_free_shape = decode.get("pad") or (decode.get("image") and not decode.get("size"))
+    varying = _EVERY_AXIS if has_free_shape else 1
     if isinstance(feature, Padded):
-        values = _spec(feature.values, 1 if has_fixed_length else 2)
+        values = _spec(feature.values, varying if spec.get("length") else max(varying, 2))
         return {"values": values, "lengths": _spec(feature.lengths)}
     if isinstance(feature, Ragged):
-        return tf.nest.map_structure(_spec, vars(feature))
+        splits = tuple(map(_spec, feature.row_splits))
+        return {"values": _spec(feature.values, varying), "row_splits": splits}
     if isinstance(feature, Sparse):
         return tf.nest.map_structure(_spec, vars(feature)) | {
             "dense_shape": _spec(feature.dense_shape, 0)
         }
-    return _spec(feature)
+    return _spec(feature, varying)
 
 
 def _composite(kind: type, parts: Any) -> Any:

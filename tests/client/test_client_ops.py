@@ -13,6 +13,11 @@ ORDER = [1, 9, 8, 2, 0, 7, 3, 6, 4, 5]  # TensorFlow's, for seeds 7 and 9
 RECORDS = [example(id=[1], name=[b"\xff\0"], ids=[4, 5]), example(id=[2], name=["é".encode()])]
 
 
+@pytest.fixture
+def client(connect, server):
+    return connect(server.url)
+
+
 def test_parse_gives_arrays(client):
     parsed = client.parse(iter(RECORDS), {"id": np.int64, "name": "bytes"})
     names = np.array([b"\xff\0", "é".encode()], object)

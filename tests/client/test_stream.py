@@ -3,18 +3,26 @@ import socket
 import subprocess
 import sys
 import time
-from itertools import islice
+from itertools import count, islice
 
 import numpy as np
 import pytest
 
 import recordfeed
+from recordfeed._core import attempts
+from tests.support import scripted
+from tests.support.awaited import Awaited
 from tests.support.http import Server, eventually
 from tests.support.order import epoch_order
 from tests.support.records import example, write_ids, write_records
 
 ID = {"features": {"id": "int64"}}
 both_transports = pytest.mark.parametrize("transport", ["http", "ws"])
+
+
+@pytest.fixture
+def client(connect, server):
+    return connect(server.url)
 
 
 def ids(batches):
@@ -119,10 +127,9 @@ def test_an_endless_stream_has_no_len(client):
         len(client.stream("anything"))
 
 
-@both_transports
-def test_a_killed_server_is_resumed_with_no_gap_or_repeat(tmp_path, transport):
+def test_a_killed_server_is_resumed_with_no_gap_or_repeat(tmp_path):
     files = write_ids(tmp_path, [3000, 2000], padding=5000)
-    options = {"batch_size": 50, "file_buffer_size": 100, "num_epochs": 3, "transport": transport}
+    options = {"batch_size": 50, "file_buffer_size": 100, "num_epochs": 3, "prefetch": 1}
     options |= {
         "features": {"id": "int64", "pad": "string"},
         "step_offset": 1,
@@ -130,33 +137,40 @@ def test_a_killed_server_is_resumed_with_no_gap_or_repeat(tmp_path, transport):
         "max_batches": 140,
     }
     received = []
-    with Server(tmp_path) as server:
-        for batch in recordfeed.Client(server.url).stream(".", **options):
-            received += batch["id"].tolist()
-            if batch.index in (11, 151):
+    with Server(tmp_path) as server, Awaited(server.url) as awaited:
+        streams = [
+            client.stream(".", transport=transport, **options)
+            for client in (recordfeed.Client(server.url), awaited)
+            for transport in ("http", "ws")
+        ]
+        for step in zip(*streams, strict=True):
+            received.append([batch["id"].tolist() for batch in step])
+            if step[0].index in (11, 151):
                 server.kill()
                 server.start()
-        assert "resumed=True" in server.log()
+        assert server.log().count("resumed=True") >= 4
     everything = [n for epoch in range(3) for n in epoch_order(files, epoch, file_buffer_size=100)]
-    assert received == np.reshape(everything, (-1, 50))[1::2][:140].ravel().tolist()
+    assert received == [
+        [step] * 4 for step in np.reshape(everything, (-1, 50))[1::2][:140].tolist()
+    ]
 
 
-def test_a_lost_server_is_given_up_after_retry_seconds(tmp_path):
-    write_ids(tmp_path, [10])
-    with Server(tmp_path) as server:
-        batches = iter(recordfeed.Client(server.url, retry_seconds=0.5).stream("."))
+def test_a_lost_server_is_given_up_after_retry_seconds(connect):
+    with scripted.Scripted(scripted.stream(scripted.batch(0)), *[scripted.stream()] * 99) as server:
+        batches = iter(connect(server.url, retry_seconds=0.2).stream("."))
         next(batches)
-    with pytest.raises(recordfeed.Error, match=f"unavailable: lost {server.url}"):
-        list(batches)
+        with pytest.raises(recordfeed.Error, match=f"unavailable: lost {server.url}"):
+            list(batches)
 
 
 @pytest.mark.timeout(30)
-def test_a_server_that_was_never_reached_is_named_without_a_long_wait():
+def test_a_server_that_was_never_reached_is_named_without_a_long_wait(connect, monkeypatch):
+    monkeypatch.setattr(attempts, "monotonic", count().__next__)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(recordfeed.Error, match=f"cannot reach {url}"):
-            next(iter(recordfeed.Client(url).stream("data")))
+            next(iter(connect(url).stream("data")))
 
 
 @both_transports
@@ -225,3 +239,50 @@ def test_a_rank_with_no_records_still_gets_its_last_batch(client, folder):
     )
     assert [batch.size for batch in batches] == [2, 0]
     assert batches[1]["id"].shape == batches[1]["pad"].shape == (0,)
+
+
+def test_a_state_does_not_decide_which_features_are_read(client, folder):
+    write_records(folder / "part", [example(fare=[n], tips=[n], tolls=[0.5]) for n in range(9)])
+
+    def resumed(state, features):
+        stream = client.stream(folder.name, features=features, batch_size=3, shuffle=False)
+        stream.load_state_dict(state)
+        return next(iter(stream)), stream.state_dict()
+
+    _, state = resumed(client.stream("any").state_dict(), ["fare"])
+    state["specs"]["features"]["fare"]["cast"] = "int8"  # shows that it is not inferred again
+    released = {name: value for name, value in state.items() if name != "inferred_for"}
+    for saved, features, names in [
+        (state, ["fare", "tips"], {"fare", "tips"}),
+        (state, "tips,tolls", {"tips", "tolls"}),
+        (state, "auto", {"fare", "tips", "tolls"}),
+        (released, ["fare", "tips"], {"fare", "tips"}),
+        (released, ["fare"], {"fare"}),
+    ]:
+        batch, _ = resumed(saved, features)
+        assert (set(batch), batch.index) == (names, 1)
+        assert "fare" not in names or batch["fare"].dtype == np.int8
+    assert list(resumed(resumed(state, "auto")[1], ["tips"])[0]) == ["tips"]
+
+
+def test_moving_a_stream_ends_its_iteration_with_an_error(client, folder):
+    write_ids(folder, [100])
+    stream = client.stream(folder.name, **ID)
+    for interrupt in (stream.close, lambda: stream.set_epoch(3), lambda: next(iter(stream))):
+        next(batches := iter(stream))
+        interrupt()
+        with pytest.raises(recordfeed.Error, match="closed, moved or iterated anew"):
+            next(batches)
+
+
+@both_transports
+def test_a_queue_gives_a_batch_again_if_its_loop_was_left(client, folder, transport):
+    write_ids(folder, [50])
+    options = {"file_pattern": folder.name, "batch_size": 10, "num_epochs": 1, **ID}
+    with client.queue(folder.name, transport=transport, **options) as queue:
+        assert [batch.index for batch in islice(queue, 2)] == [0, 1]
+        assert sorted(batch.index for batch in queue) == [1, 2, 3, 4]
+        assert queue.status()["state"] == "finished"
+        queue.delete()
+        with pytest.raises(recordfeed.Error, match="not_found"):
+            queue.status()

@@ -83,8 +83,9 @@ def test_every_kind_of_feature(tf, dataset, client, folder):
     assert signature["sparse list"] == tf.SparseTensorSpec([None, None, None], tf.string)
 
 
-@pytest.mark.filterwarnings("ignore:Your input ran out of data")
-def test_keras_sees_every_record_in_every_epoch(tf, dataset, client, options):
+@pytest.mark.filterwarnings("error:Your input ran out of data")
+@pytest.mark.parametrize("steps", [None, 26])
+def test_keras_sees_every_record_in_every_epoch(tf, dataset, client, options, steps):
     class Summing(tf.keras.Model):
         def __init__(self):
             super().__init__()
@@ -99,8 +100,17 @@ def test_keras_sees_every_record_in_every_epoch(tf, dataset, client, options):
 
     model = Summing()
     model.compile()
-    fitted = model.fit(dataset(client, **options), epochs=3, shuffle=False, verbose=0)
+    batches = dataset(client, **options).map(dict)
+    fitted = model.fit(batches, epochs=3, steps_per_epoch=steps, shuffle=False, verbose=0)
     assert fitted.history["total"] == [sum(range(103))] * 3
+
+
+def test_a_pass_is_not_cut_to_a_length_that_no_longer_holds(tf, dataset, client, folder, options):
+    batches = dataset(client, **options)
+    assert len(batches) == 26
+    write_ids(folder, [40, 3, 60, 9])
+    with pytest.raises(tf.errors.UnknownError, match="have grown"):
+        ids(batches)
 
 
 def test_errors(tf, dataset, client, folder):

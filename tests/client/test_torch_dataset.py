@@ -11,12 +11,15 @@ import numpy as np
 import pytest
 
 import recordfeed
+from benchmarks.network import Proxy
+from recordfeed._core import attempts
 from tests.support.features import exact
-from tests.support.http import Server, eventually
+from tests.support.http import eventually
 from tests.support.records import example, write_ids, write_records
 
 torch = pytest.importorskip("torch")
 DataLoader, Dataset = torch.utils.data.DataLoader, recordfeed.torch.Dataset
+Share = recordfeed.torch._share.Share
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LOADERS = {
@@ -95,6 +98,18 @@ def test_an_unfinished_pass_starts_again(client, server, options, how):
     eventually(lambda: not server.open_streams(options["file_pattern"]))
 
 
+@some_loaders
+def test_a_break_just_before_the_end_does_not_finish_the_pass(client, server, options, how):
+    batches = loader(Dataset(client, **options), how)
+    for taken in (12, 11):
+        unfinished = iter(batches)
+        assert seen(islice(unfinished, taken)) == epoch(client, options, 0)[:taken]
+        if how:  # until every worker has read ahead to its end
+            eventually(lambda: batches.dataset._starts._workers[0].all())
+        del unfinished
+    assert [seen(batches), seen(batches)] == [epoch(client, options, n) for n in (0, 1)]
+
+
 def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):
     dataset = Dataset(client, **options)
     late = iter(dataset)
@@ -106,9 +121,9 @@ def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):
 
 def test_workers_of_different_attempts_do_not_finish_a_pass_together(client, options):
     dataset = Dataset(client, **options)
-    list(dataset._share(0, 2, attempt=1))  # the loop was left, but this worker had read ahead
-    list(dataset._share(1, 2, attempt=2))
-    assert seen(dataset._share(0, 2, attempt=2)) == epoch(client, options, 0)[::2]
+    list(Share(dataset, 0, 2, attempt=1))  # the loop was left, but this worker had read ahead
+    list(Share(dataset, 1, 2, attempt=2))
+    assert seen(Share(dataset, 0, 2, attempt=2)) == epoch(client, options, 0)[::2]
     assert seen(dataset) == epoch(client, options, 1)
 
 
@@ -170,6 +185,35 @@ def test_the_rank_comes_from_torchruns_variables(client, options, monkeypatch):
     assert seen(Dataset(client, world_size=1, **options)) == epoch(client, options, 0)
 
 
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"WORLD_SIZE": "2", "LOCAL_RANK": "1"},
+        {"SLURM_NTASKS": "2", "SLURM_PROCID": "1"},
+        {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"},
+        {"OMPI_COMM_WORLD_SIZE": "2"},
+    ],
+    ids=["lightning", "slurm", "srun", "mpirun"],
+)
+def test_a_rank_is_never_guessed(client, options, monkeypatch, variables):
+    dataset = Dataset(client, **options)  # the launcher may come later
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert len(dataset) == 7
+    with pytest.raises(recordfeed.Error, match=r"one of 2 processes.*give rank"):
+        seen(dataset)
+    assert len(seen(Dataset(client, rank=1, **options))) == 7
+    assert len(seen(Dataset(client, world_size=1, **options))) == 13
+
+
+def test_a_lone_process_is_one_rank_unless_told_otherwise(client, options, monkeypatch):
+    with pytest.raises(recordfeed.Error, match="one of 3 processes"):
+        seen(Dataset(client, world_size=3, **options))
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)  # as in an sbatch script, outside srun
+    assert len(seen(Dataset(client, **options))) == 13
+
+
 def doubled(batch):
     ids = batch["id"]
     odd_types = {"complex": ids * 1j, "bfloat": ids.bfloat16(), "array": ids.numpy()}
@@ -187,12 +231,13 @@ def test_a_transform_runs_in_the_workers(client, options, workers):
     assert dataset.state_dict(batches[2])["cursor"] == batches[2].cursor
 
 
-def test_a_transform_may_return_anything_but_then_there_is_no_state(client, options):
+def test_a_transform_may_return_anything_but_then_only_a_loader_has_a_state(client, options):
     dataset = Dataset(client, transform=operator.itemgetter("id"), **options)
     first = next(iter(loader(dataset, LOADERS["1"])))
     assert first.tolist() == epoch(client, options, 0)[0][0]
-    with pytest.raises(recordfeed.Error, match="last batch"):
-        dataset.state_dict(first)
+    for given in ([first], []):
+        with pytest.raises(recordfeed.Error, match=r"last batch.*Loader"):
+            dataset.state_dict(*given)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -223,24 +268,25 @@ def test_an_error_keeps_its_code_and_follows_the_batches_before_it(client, folde
     write_records(folder / "part", [*(example(id=[n]) for n in range(5)), b"\xff"])
     options = {"features": {"id": "int64"}, "batch_size": 1, "shuffle": False, "num_epochs": 1}
     ids = []
+    batches = iter(loader(Dataset(client, folder.name, **options), {"num_workers": workers}))
     with pytest.raises(recordfeed.Error) as caught:
-        for batch in loader(Dataset(client, folder.name, **options), {"num_workers": workers}):
+        for batch in batches:
             ids += batch["id"].tolist()
+    assert not list(batches)  # which ends the workers; the collector would wait 5 s for each
     assert ids == [0, 1, 2, 3, 4]
     assert (caught.value.code, caught.value.details["record"]) == ("data_loss", 5)
     assert str(caught.value).startswith(f"data_loss: '{folder.name}/part', record 5")
 
 
-def test_new_workers_wait_for_a_server_that_is_restarting(folder, options):
-    with Server(folder.parent) as own:
-        batches = loader(Dataset(own.url, **options), LOADERS["1"])
-        own.kill()
-        restart = threading.Timer(3, own.start)  # longer than a first contact is given
+def test_new_workers_wait_for_a_server_that_is_restarting(client, server, options, monkeypatch):
+    monkeypatch.setattr(attempts, "_FIRST_CONTACT_SECONDS", 0)
+    with Proxy(int(server.url.rpartition(":")[2])) as proxy:
+        batches = loader(Dataset(proxy.url, **options), LOADERS["1"])
+        proxy.down = True
+        restart = threading.Timer(0.5, setattr, (proxy, "down", False))
         restart.start()
-        try:
-            assert len(seen(batches)) == 13
-        finally:
-            restart.join()
+        assert len(seen(batches)) == 13
+        restart.join()
 
 
 def test_what_is_refused(client, options):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from recordfeed._batch import Array
+from recordfeed._arrays import Array
 from recordfeed._core.attempts import Attempts
 from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Pause, Plan

@@ -8,7 +8,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from recordfeed._batch import Array, Batch
+from recordfeed._arrays import Array
+from recordfeed._batch import Batch
 from recordfeed._core.attempts import FAILURES, Attempts, warnings_of
 from recordfeed._core.safetensors import Decoder
 from recordfeed._core.servers import Servers

@@ -1,7 +1,7 @@
 """One pass of a stream, over as many connections as it takes."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from recordfeed._batch import Batch
@@ -27,7 +27,10 @@ def continuing(
 
 
 def receive_pass(
-    attempts: Attempts, transport: str, options: Mapping[str, Any] | None
+    attempts: Attempts,
+    transport: str,
+    options: Mapping[str, Any] | None,
+    is_enough: Callable[[Batch], bool] | None = None,
 ) -> Plan[Mapping[str, str]]:
     """Yields each batch and warning, and returns the fields of the end message."""
     decoder = Decoder()
@@ -43,6 +46,8 @@ def receive_pass(
                     yield from warnings_of(json.loads(decoder.warnings))
                 if isinstance(message, Batch):
                     received, cursor, edition = received + 1, message.cursor, message._edition
+                    if is_enough and is_enough(message):
+                        return {"reason": "max_batches"}
                     yield message
                 elif message["type"] == "end":
                     return message

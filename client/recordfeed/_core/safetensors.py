@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from recordfeed._batch import Array, Batch, Padded, Ragged, Sparse
+from recordfeed._arrays import Array
+from recordfeed._batch import Batch
 from recordfeed._errors import Error
+from recordfeed._parts import Padded, Ragged, Sparse
 
 _DTYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype("<u2")} | {
     f"{kind}{bits}": np.dtype(f"<{kind.lower()}{bits // 8}")

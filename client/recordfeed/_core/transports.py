@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from recordfeed._batch import Array
+from recordfeed._arrays import Array
 from recordfeed._core.attempts import Attempts
 from recordfeed._core.steps import Plan, Write
 from recordfeed._core.wire_json import encode

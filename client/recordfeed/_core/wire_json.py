@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from recordfeed._batch import Array, Padded, Ragged, Sparse
+from recordfeed._arrays import Array
 from recordfeed._errors import Error
+from recordfeed._parts import Padded, Ragged, Sparse
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "float32"}
 

@@ -1,0 +1,150 @@
+"""`recordfeed.torch.Loader` and torchdata's loader keep their place."""
+
+import json
+import pickle
+from itertools import islice
+
+import pytest
+
+import recordfeed
+from tests.support import scripted
+from tests.support.records import write_ids
+
+torch = pytest.importorskip("torch")
+Dataset, Loader = recordfeed.torch.Dataset, recordfeed.torch.Loader
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+every_loader = pytest.mark.parametrize(
+    "how", [{}, {"num_workers": 2}, PERSISTENT], ids=["0", "2", "2-persistent"]
+)
+finite_or_limited = pytest.mark.parametrize(
+    "more", [{}, {"num_epochs": 0, "max_batches": 7}], ids=["epoch", "limit"]
+)
+
+
+@pytest.fixture
+def options(folder):
+    """7 batches an epoch."""
+    write_ids(folder, [20, 3, 30])
+    return {"file_pattern": folder.name, "features": ["id"], "batch_size": 8, "num_epochs": 1}
+
+
+def as_pair(batch):
+    return batch["id"].numpy(), batch.index
+
+
+def ids(pairs):
+    return [each.tolist() for each, _ in pairs]
+
+
+def passes(client, options, count):
+    stream = client.stream(**options)
+    return [[batch["id"].tolist() for batch in stream] for _ in range(count)]
+
+
+@every_loader
+@finite_or_limited
+def test_a_state_resumes_at_the_next_batch(client, options, how, more):
+    options |= more
+    expected = passes(client, options, 4)
+    original = Loader(Dataset(client, transform=as_pair, **options), num_workers=3)
+    assert len(original) == 7 and ids(islice(original, 7)) == expected[0]
+    states = [original.state_dict(), *(original.state_dict() for _ in original)]
+    assert original.state_dict() == states[-1]
+
+    resumed = Loader(Dataset(client, transform=as_pair, **options), device="cpu", **how)
+    for done in (0, 1, 6):
+        resumed.load_state_dict(json.loads(json.dumps(states[done])))
+        assert resumed.state_dict() == states[done]
+        assert [ids(resumed), ids(resumed)] == [expected[1][done:], expected[2]]
+    resumed.load_state_dict(states[7])
+    assert [ids(resumed), ids(resumed)] == expected[2:]
+    stream = client.stream(**options)
+    stream.load_state_dict(states[3])
+    assert [batch["id"].tolist() for batch in stream] == expected[1][3:]
+
+
+def test_a_loop_over_epochs_needs_no_special_case(client, options):
+    expected = passes(client, options, 3)
+    loader = Loader(Dataset(client, transform=as_pair, **options))
+    loader.set_epoch(1)
+    states = [loader.state_dict() for _ in loader]
+    for done, first_epoch in [(3, 1), (7, 1), (7, 2)]:
+        loader.load_state_dict(states[done - 1])
+        rest = []
+        for epoch in range(first_epoch, 3):
+            loader.set_epoch(epoch)
+            rest += ids(loader)
+        assert rest == expected[1][done:] + expected[2]
+    loader.dataset.set_epoch(0)
+    assert ids(loader) == expected[0]
+
+
+@every_loader
+def test_a_pass_left_early_starts_again_unless_it_is_endless(client, options, how):
+    loader = Loader(Dataset(client, transform=as_pair, **options), **how)
+    [expected] = passes(client, options, 1)
+    assert ids(islice(loader, 6)) == expected[:6] and loader.state_dict()["batches"] == 6
+    assert ids(loader) == expected
+    endless = Loader(Dataset(client, transform=as_pair, **options | {"num_epochs": 0}), **how)
+    assert ids(islice(endless, 2)) + ids(islice(endless, 3)) == expected[:5]
+    assert ids(islice(pickle.loads(pickle.dumps(endless)), 1)) == expected[5:6]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_arrive_on_the_device_as_they_were_made(client, options, workers):
+    batches = list(Loader(Dataset(client, **options), workers, device="meta"))
+    assert [(batch.index, batch["id"].is_meta) for batch in batches] == [
+        (n, True) for n in range(7)
+    ]
+    pair = next(iter(Loader(Dataset(client, transform=as_pair, **options), workers, device="meta")))
+    assert type(pair) is tuple and pair[0].is_meta and pair[1] == 0
+
+
+def test_a_workers_warnings_and_errors_reach_the_trainer():
+    suspect = [{"code": "missing_shards", "message": "one is absent"}]
+    answers = [
+        scripted.reply(),
+        scripted.stream(scripted.batch(0, warnings=suspect)),
+        scripted.refusal(422, "data_loss", record=3),
+    ]
+    with scripted.Scripted(*answers) as server:
+        batches = iter(Loader(Dataset(server.url, "data"), num_workers=1))
+        with pytest.warns(recordfeed.Warning, match="one is absent"):
+            assert next(batches).index == 0
+        with pytest.raises(recordfeed.Error) as caught:
+            next(batches)
+    assert (caught.value.code, caught.value.details) == ("data_loss", {"record": 3})
+
+
+def test_what_a_loader_refuses(client, options):
+    with pytest.raises(recordfeed.Error, match="set batch_size there"):
+        Loader(Dataset(client, **options), batch_size=4)
+    with pytest.raises(recordfeed.Error, match="takes a recordfeed"):
+        Loader(client.stream(**options))
+
+
+@every_loader
+@finite_or_limited
+def test_torchdatas_loader_resumes_at_the_next_batch(client, options, how, more):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    options |= more
+    expected = passes(client, options, 3)
+
+    def loader(state=None):
+        made = stateful(Dataset(client, transform=as_pair, **options), batch_size=None, **how)
+        made.load_state_dict(pickle.loads(pickle.dumps(state or {})))
+        return made
+
+    original = loader()
+    assert ids(original) == expected[0]
+    after_a_pass = original.state_dict()
+    states = [original.state_dict() for _ in original]
+    for done in (1, 4, 7):
+        resumed = loader(states[done - 1])
+        assert [ids(resumed), ids(resumed)] == [expected[1][done:], expected[2]]
+    assert ids(loader(after_a_pass)) == expected[1]
+    next(iter(resumed := loader(states[0])))
+    assert ids(loader(resumed.state_dict())) == expected[1][2:]
+    assert ids(resumed) == expected[1]  # left early, so it starts again

@@ -1,0 +1,233 @@
+"""Training scripts for test_launchers.py: `trainers.py NAME URL FOLDER`.
+
+Starting one takes seconds, so each tries many things, and notes what every rank saw in a file.
+"""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import recordfeed
+from recordfeed.torch import Dataset, Loader
+
+NAME, URL, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+FEATURES = {"id": "int64", "ids": {"dtype": "int64", "kind": "ragged", "key": "id"}}
+seen = {}
+
+
+def dataset(**options):
+    return Dataset(URL, ".", **{"features": FEATURES, "batch_size": 4, "num_epochs": 1} | options)
+
+
+def note(case, batch):
+    """It fails if the batch has lost its attributes or its parts."""
+    assert batch.size == len(batch["id"]) and batch["ids"].values.equal(batch["id"])
+    seen.setdefault(case, []).append(batch["id"].tolist())
+
+
+def note_all(case, loader, epochs=2):
+    for _ in range(epochs):
+        for batch in loader:
+            note(case, batch)
+
+
+def note_error(case, batches):
+    try:
+        next(iter(batches))
+    except recordfeed.Error as error:
+        seen[case] = str(error)
+
+
+def report(rank, name=NAME):
+    (FOLDER / f"{name}-{rank}.json").write_text(json.dumps(seen))
+
+
+def with_accelerate():
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model, loader = accelerator.prepare(torch.nn.Linear(1, 1), Loader(dataset(), num_workers=2))
+    seen["synced"] = []
+    for _ in range(3):
+        for batch in loader:
+            note("accelerate", batch)
+            with accelerator.accumulate(model):
+                seen["synced"].append(accelerator.sync_gradients)
+            if len(seen["accelerate"]) in (9, 14):
+                accelerator.save_state(FOLDER / f"state-{len(seen['accelerate'])}")
+    accelerator.wait_for_everyone()
+    for done in (9, 14):
+        accelerator = Accelerator(cpu=True)
+        _, loader = accelerator.prepare(torch.nn.Linear(1, 1), Loader(dataset()))
+        accelerator.load_state(FOLDER / f"state-{done}")
+        note_all(f"accelerate after {done}", loader, 3 - done // 7)
+
+    for dispatch in (True, False):
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        plain = DataLoader(dataset(), batch_size=None, num_workers=int(dispatch))
+        note_error(
+            f"dispatch {dispatch}", Accelerator(cpu=True, dataloader_config=config).prepare(plain)
+        )
+
+
+def with_hugging_face():
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, **batch):
+            return {"loss": super().forward(batch["id"].float()[:, None]).sum()}
+
+    class Streaming(Trainer):
+        def get_train_dataloader(self):
+            return Loader(self.train_dataset)
+
+        def compute_loss(self, model, inputs, **options):
+            note(self.case, inputs)
+            return super().compute_loss(model, inputs, **options)
+
+    class Resuming(Streaming):
+        def get_resumed_dataloader(self, loader, batches):
+            loader.set_epoch(int(self.state.epoch))
+            return super().get_resumed_dataloader(loader, batches)
+
+    def train(kind, case, checkpoint=None):
+        arguments = TrainingArguments(
+            FOLDER / case,
+            use_cpu=True,
+            ddp_backend="gloo",
+            num_train_epochs=3,
+            save_steps=1,
+            save_strategy="no" if checkpoint else "steps",
+            disable_tqdm=True,
+            report_to=[],
+        )
+        trainer = kind(Model(1, 1), arguments, train_dataset=dataset())
+        trainer.case = case
+        trainer.train(checkpoint and str(FOLDER / "trainer" / f"checkpoint-{checkpoint}"))
+        dist.barrier()
+
+    train(Resuming, "trainer")
+    for done in (9, 14):
+        train(Resuming, f"trainer after {done}", done)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(Streaming, "trainer with no epoch", 9)
+    seen["warned"] = [each.message.code for each in caught if each.category is recordfeed.Warning]
+
+
+def under_torchrun():
+    note_all("variables", DataLoader(dataset(), batch_size=None, num_workers=1))
+    with_accelerate()
+    with_hugging_face()
+    report(dist.get_rank())
+    dist.destroy_process_group()
+
+
+def forked_rank(rank, made_before):
+    dist.init_process_group("gloo", f"file://{FOLDER}/group", rank=rank, world_size=2)
+    for turn in range(2):  # one after the other, so that a shared position would show
+        if turn == rank:
+            how = {"multiprocessing_context": "spawn" if rank else "fork", "num_workers": 1}
+            note_all("forked", DataLoader(made_before, None, persistent_workers=True, **how))
+        dist.barrier()
+    report(rank, "forks")
+    dist.destroy_process_group()
+
+
+def alone_with_accelerate():
+    from accelerate import Accelerator
+
+    accelerator, saved = Accelerator(cpu=True), []
+    for data in (dataset(batch_size=8), dataset(batch_size=8)):
+        if saved:
+            data.load_state_dict(saved[8])
+        loader, case = accelerator.prepare(DataLoader(data, None)), f"prepared {len(saved)}"
+        for _ in range(2 if saved else 3):
+            for batch in loader:
+                note(case, batch)
+                saved.append(data.state_dict(batch))
+    ragged = dataset(features={"ids": FEATURES["ids"]})
+    note_error("ragged first", accelerator.prepare(DataLoader(ragged, None)))
+
+
+class Unsized(Loader):
+    """As that of a packed or endless stream is."""
+
+    def __len__(self):
+        raise TypeError
+
+
+def under_lightning():
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self, case):
+            super().__init__()
+            self.case, self.layer = case, torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            note(self.case, batch)
+            return self.layer(batch["id"].to(self.dtype)[:, None]).sum()
+
+        def validation_step(self, batch):
+            note(f"{self.case}, validation", batch)
+
+        def predict_step(self, batch):
+            note(self.case, batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)
+
+    def trainer(**options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        saves = {"enable_checkpointing": "callbacks" in options}
+        return lightning.Trainer(accelerator="cpu", **{"max_epochs": 3} | quiet | saves | options)
+
+    def fit_and_resume(case, make, **options):
+        """From within the second epoch, from its last batch, and from its end."""
+        folder, loader = FOLDER / case, make()
+        each_step = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        each_epoch = ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+        trainer(callbacks=[each_step, each_epoch], **options).fit(Model(case), loader)
+        steps = options.get("limit_train_batches", 7)
+        for name in (f"step={steps + 2}", f"step={2 * steps}", "epoch=1"):
+            resumed = trainer(**options)
+            resumed.fit(Model(f"{case} after {name}"), make(), ckpt_path=folder / f"{name}.ckpt")
+
+    def alone(kind=Loader, **options):
+        return lambda: kind(dataset(batch_size=8, **options))
+
+    if "LOCAL_RANK" not in os.environ:  # the launcher has yet to start the second process
+        torch.multiprocessing.start_processes(forked_rank, (dataset(),), 2, start_method="fork")
+        alone_with_accelerate()
+        fit_and_resume("unsized", alone(Unsized))
+        fit_and_resume("stretches", alone(num_epochs=0, max_batches=7))
+        fit_and_resume("limited", alone(), limit_train_batches=3)
+        for case, make, rest in [
+            ("stopped", alone(), {}),
+            ("stopped by steps", alone(), {"max_steps": 21, "max_epochs": -1}),
+            ("endless", alone(num_epochs=0), {"max_steps": 21}),
+        ]:
+            (first := trainer(max_steps=9)).fit(Model(case), make())
+            first.save_checkpoint(FOLDER / "stopped.ckpt")
+            trainer(**{"max_epochs": 4} | rest).fit(
+                Model(case), make(), ckpt_path=FOLDER / "stopped.ckpt"
+            )
+        trainer(max_epochs=1, precision="bf16-true").fit(Model("half"), alone()(), alone()())
+        trainer().predict(Model("predict"), alone()())
+
+    two = {"devices": 2, "strategy": "ddp"}
+    made_before = DataLoader(dataset(), batch_size=None, num_workers=1)
+    trainer(**two).fit(Model("plain"), made_before)
+    fit_and_resume("ddp", lambda: Loader(dataset(), num_workers=2), **two)
+    report(dist.get_rank())
+
+
+if __name__ == "__main__":
+    {"torchrun": under_torchrun, "lightning": under_lightning}[NAME]()
