@@ -1,5 +1,6 @@
 """The options of a named stream."""
 
+import hashlib
 import json
 import re
 from typing import Annotated, Any
@@ -12,8 +13,10 @@ from pipeline.options.base import Attr
 from pipeline.options.stream import StreamOptions
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.tensors.dtypes import DType
+from pipeline.tensors.types import Array, raw_bytes
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_MOST_SPELLED = 1 << 16  # values; more would take long, and a short form can declare millions
 _REFUSED = ("rank", "world_size", "step_offset", "step_stride")
 
 
@@ -52,9 +55,13 @@ class QueueOptions(StreamOptions):
         return json.dumps(meant, default=_spelled_out, sort_keys=True).encode()
 
 
+def _digest(array: Array) -> str:
+    return f"{array.dtype} {array.shape} {hashlib.sha256(raw_bytes(array).data).hexdigest()}"
+
+
 def _spelled_out(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.tolist()
+        return value.tolist() if value.size <= _MOST_SPELLED else _digest(value)
     if isinstance(value, BaseModel):
         return dict(value)
     if isinstance(value, bytes):

@@ -33,37 +33,43 @@ def last_of(messages):
     return next(message for message in messages if message["type"] != "batch")
 
 
-def test_readiness_fails_and_open_streams_are_told_to_resume(root):
-    with Server(root) as server, ExitStack() as stack:
+def stall_two_readers(server, stack):
+    for messages in (http_messages(server, stack), socket_messages(server, stack)):
+        stack.callback(lambda kept: None, messages)  # or collecting it would hang up
+        next(messages)
+    stalled(server.open_streams)
+
+
+def assert_an_orderly_exit(server, streams):
+    assert server.process.wait(10) == 0
+    lines = [json.loads(line) for line in server.log().splitlines()]
+    assert {line["level"] for line in lines} == {"info"}
+    reasons = [line["reason"] for line in lines if line.get("event") == "ended"]
+    assert reasons == ["unavailable"] * streams
+
+
+def test_streams_are_told_to_resume_and_stalled_readers_do_not_keep_it_from_exiting(root):
+    with Server(root, "--log-format", "json") as server, ExitStack() as stack:
         streams = [http_messages(server, stack), socket_messages(server, stack)]
         streams.append(socket_messages(server, stack, window=1))
         for messages in streams:
             assert next(messages)["type"] == "batch"
+        stall_two_readers(server, stack)
         server.process.terminate()
         eventually(lambda: server.http.get("/readyz").status_code == 503)
         assert server.http.get("/healthz").status_code == 200
         assert error_of(server.http.post("/v1/batches", json=ENDLESS), 503)["code"] == "unavailable"
         for messages in streams[:2]:
             assert last_of(messages)["error"]["code"] == "unavailable"
-        assert server.process.wait(10) == 0
-        assert "Traceback" not in server.log()
+        assert_an_orderly_exit(server, 5)
 
 
-@pytest.mark.parametrize("as_process_one", [False, True])
-def test_stalled_readers_do_not_keep_it_from_exiting(root, as_process_one):
-    prefix = ["unshare", "--pid", "--fork", "--kill-child"] if as_process_one else []
-    if as_process_one:
-        require("unshare")
-        if subprocess.run([*prefix, "true"]).returncode:
-            pytest.skip("a PID namespace needs root")
+def test_the_same_as_process_one(root):
+    require("unshare")
+    prefix = ["unshare", "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("a PID namespace needs root")
     with Server(root, "--log-format", "json", prefix=prefix) as server, ExitStack() as stack:
-        readers = [http_messages(server, stack), socket_messages(server, stack)]
-        for messages in readers:
-            next(messages)
-        stalled(server.open_streams)
-        process = psutil.Process(server.process.pid)
-        (process.children()[0] if as_process_one else process).terminate()
-        assert server.process.wait(10) == 0
-        lines = [json.loads(line) for line in server.log().splitlines()]
-    assert {line["level"] for line in lines} == {"info"}
-    assert [line["reason"] for line in lines if line.get("event") == "ended"] == ["unavailable"] * 2
+        stall_two_readers(server, stack)
+        psutil.Process(server.process.pid).children()[0].terminate()
+        assert_an_orderly_exit(server, 2)
