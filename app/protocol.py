@@ -61,7 +61,7 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._outlet.let_go()
         self._memory.close()
-        self.frames = []
+        self.frames, self.conn.reader.buffer = [], bytearray()  # or a cycle would keep them
         super().connection_lost(exc)
 
     def handle_connect(self, event: Request) -> None:

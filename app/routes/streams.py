@@ -1,6 +1,7 @@
 """Named streams."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -19,6 +20,7 @@ from pipeline.options.queue import QueueOptions
 from pipeline.options.stream import Format
 from pipeline.runtime.errors import InvalidArgument
 from pipeline.runtime.memory import Meter
+from pipeline.streaming.stream import Batch
 
 router = APIRouter(prefix="/v1/streams", tags=["named streams"])
 
@@ -78,17 +80,23 @@ async def next_batch(name: str, request: Request) -> Response:
             message = "ack needs a consumer, and the index of a batch that was handed out"
             raise InvalidArgument(message, option="ack")
         named.acknowledge(options.ack)
-    holder = options.consumer or object()
-    seconds = named.options.lease_seconds if options.consumer else math.inf
-    batch = await while_connected(request, named.take(holder, seconds, _PATIENCE_SECONDS, True))
+    encoding = FORMATS[options.format or named.options.format]()
+
+    async def take(holder: Hashable, seconds: float) -> Batch | None:
+        taking = named.take(holder, seconds, _PATIENCE_SECONDS, again=True)
+        batch = await while_connected(request, taking)
+        meter = Meter(engine.limits, memory_of(request))
+        return batch and await rendered(engine, encoding, batch, meter)
+
+    if options.consumer:
+        batch = await take(options.consumer, named.options.lease_seconds)
+    else:
+        caller = object()
+        try:
+            if batch := await take(caller, math.inf):
+                named.acknowledge(batch.fields["index"])
+        finally:
+            named.release(caller)  # a batch that could not be rendered need not be lost
     if batch is None:
         return Response(status_code=204)
-    encoding = FORMATS[options.format or named.options.format]()
-    try:
-        batch = await rendered(engine, encoding, batch, Meter(engine.limits, memory_of(request)))
-    except BaseException:
-        named.release(holder)  # nothing was sent, so even "at most once" need not lose it
-        raise
-    if not options.consumer:
-        named.acknowledge(batch.fields["index"])
     return PiecesResponse(messages_of(engine, encoding, [batch])[0], encoding.media_type)
