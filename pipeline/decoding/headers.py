@@ -63,8 +63,9 @@ def _jpeg(size: int, facts: Sequence[int]) -> Header:
     if facts[FRAME] < _FIRST_ARITHMETIC_FRAME and height * width > 8 * 64 * size:
         raise _too_few("JPEG", size, height, width)
     keeps_coefficients = facts[SCANS] > 1 or facts[FRAME] in _PROGRESSIVE_FRAMES
-    held = 2 * facts[COMPONENTS] * keeps_coefficients
-    return Header("JPEG", height, width, held, facts[COMPONENTS] == 4)
+    is_cmyk = facts[COMPONENTS] == 4
+    held = 2 * facts[COMPONENTS] * keeps_coefficients + 4 * is_cmyk
+    return Header("JPEG", height, width, held, is_cmyk)
 
 
 def _png(encoded: memoryview) -> Header:

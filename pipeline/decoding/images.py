@@ -102,7 +102,8 @@ def _task(
     memory = _memory(len(encoded), header, cut, wanted)
     try:
         wanted.limits.check("max_image_pixels", header.height * header.width, "pixels")
-        wanted.limits.check("max_batch_bytes", memory, "bytes to decode it")
+        for limit in ("max_batch_bytes", "memory_limit"):
+            wanted.limits.check(limit, memory, "bytes to decode it")
     except TooLarge as error:
         image = f"{header.format} of {header.height:,} by {header.width:,}"
         raise BadValue(f"is a {image}; {error.message}") from None
@@ -112,7 +113,8 @@ def _task(
 def _memory(stored: int, header: Header, cut: Cut, wanted: ImageType) -> int:
     """At most: copies of the pixels, a resize's first pass and its result, and its filters."""
     is_direct = header.format == "JPEG" and wanted.libjpeg and not header.is_cmyk
-    copies = 2 if is_direct and wanted.mode == "rgb" else 3
+    # Pillow makes one more to resize with alpha.
+    copies = {"rgb": 2 if is_direct else 3, "rgba": 4}.get(wanted.mode, 3)
     pixels = (4 * copies + header.held) * header.height * header.width
     resizing = 4 * cut.columns.size * (header.height + 3 * cut.rows.size)
     return 2 * stored + pixels + resizing + 256 * (header.height + header.width) + MIB // 4

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Container, Sequence
 from typing import Any
 
 from pipeline.parsing.columns import Column
@@ -23,18 +24,37 @@ def misfit(column: Column, problem: str) -> InvalidArgument:
     return InvalidArgument(f"feature{' list' * column.is_list} {shown} {problem}", feature=name)
 
 
-def explain(column: Column, message: Any, record: bytes, is_absent: bool) -> InvalidArgument | None:
-    """None if this column has nothing against the message, which was read from `record`.
+class Explainer:
+    """For one batch. A key that none of its records has, in `absent`, may be misspelt."""
 
-    A key `is_absent` if no record of the batch has it, and so may be misspelt.
-    """
-    stored = entries_of(message, column.is_list).get(column.key)
-    if stored is None:
-        if column.kind != "dense" or column.default is not None:
-            return None
-        if is_absent and (near := _near_key(column, record)):
-            return misfit(column, f"is required but missing; {near}")
+    def __init__(self, columns: Sequence[Column], absent: Container[tuple[bool, bytes]]) -> None:
+        self._columns = columns
+        self._absent = absent
+        self._hints: dict[tuple[bool, bytes], str | None] = {}  # which are slow to find
+
+    def explain(self, message: Any, record: bytes) -> InvalidArgument:
+        """The first column's objection to the message, which was read from `record`."""
+        sections = [entries_of(message, False), {}]
+        if any(column.is_list for column in self._columns):
+            sections[True] = entries_of(message, True)
+        for column in self._columns:
+            if (stored := sections[column.is_list].get(column.key)) is not None:
+                if fault := _objection(column, stored):
+                    return fault
+            elif column.kind == "dense" and column.default is None:
+                return self._missing(column, record)
+        raise AssertionError("the kernels refused a record that fits")
+
+    def _missing(self, column: Column, record: bytes) -> InvalidArgument:
+        key = column.is_list, column.key
+        if key in self._absent and key not in self._hints:
+            self._hints[key] = _near_key(column, record)
+        if hint := self._hints.get(key):
+            return misfit(column, f"is required but missing; {hint}")
         return _advise(column, "is required but missing", column.dtype.name)
+
+
+def _objection(column: Column, stored: Any) -> InvalidArgument | None:
     for step, feature in enumerate(stored.steps[: column.length] if column.is_list else [stored]):
         kind = feature.WhichOneof("kind")
         dtype = DTYPE_OF_KIND.get(kind, column.dtype.name)
@@ -67,9 +87,9 @@ def _near_key(column: Column, record: bytes) -> str | None:
         return None
     key, is_list = stored[nearest[0]]
     if is_list == column.is_list:
-        return f"the record has {key_text(key)}"
+        return f"the nearest stored key is {key_text(key)}"
     section = "a feature list, for sequence_features" if is_list else "a feature, for features"
-    return f"the record has {key_text(key)} as {section}"
+    return f"{key_text(key)} is stored as {section}"
 
 
 def _folded(key: bytes) -> str:

@@ -1,14 +1,14 @@
 """The one parser, for streams and for /v1/parse."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import compress
 
 import numpy as np
 
 from pipeline.native.jit import Table
 from pipeline.parsing import column_kernels
 from pipeline.parsing.columns import KIND_TAGS, Column
-from pipeline.parsing.explain import explain
+from pipeline.parsing.explain import Explainer
 from pipeline.parsing.finishing import Finisher
 from pipeline.parsing.index import KeyIndex, read_message
 from pipeline.parsing.protobuf_kernels import BAD, MISSING
@@ -16,15 +16,15 @@ from pipeline.parsing.reader import ColumnReader, Fillers, Rows
 from pipeline.runtime.errors import DataLoss, Error
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING
 from pipeline.tensors.records import Admit, Records, Unparsable
-from pipeline.tensors.types import Array, Features, Slab, SlabLayout
+from pipeline.tensors.types import Features, Slab, SlabLayout
 
 
 class _Suspects(Exception):
     """Records that the kernels did not accept: unusual, malformed, or unlike their specs."""
 
-    def __init__(self, indexes: set[int], absent: Array) -> None:
+    def __init__(self, indexes: set[int], absent: set[tuple[bool, bytes]]) -> None:
         self.indexes = indexes
-        self.absent = absent  # for each key, whether no record has it in a form that was accepted
+        self.absent = absent  # the keys that no record has, in a form that was accepted
 
 
 class ExampleParser:
@@ -82,13 +82,13 @@ class ExampleParser:
     ) -> Records:
         """Put suspects in canonical form. One that is still suspect after that is at fault."""
         faults: dict[int, Error] = {}
-        replacements = {}
+        replacements, explainer = {}, Explainer(self._columns, suspects.absent)
         for index in sorted(suspects.indexes):
             if (message := read_message(records[index], self._index.lists)) is None:
                 kind = "SequenceExample" if self._index.lists else "Example"
                 faults[index] = DataLoss(f"it is not a well-formed {kind}")
             elif index in rewritten:
-                faults[index] = self._explain(message, rewritten[index], suspects.absent)
+                faults[index] = explainer.explain(message, rewritten[index])
             else:
                 replacements[index] = message.SerializeToString()
         # Go again while any record's verdict is open, so that the earliest fault is known.
@@ -96,15 +96,6 @@ class ExampleParser:
             raise Unparsable(faults)
         rewritten.update((index, records[index]) for index in replacements)
         return records.replacing(replacements)
-
-    def _explain(self, message: Any, record: bytes, absent: Array) -> Error:
-        faults = (
-            explain(
-                column, message, record, absent[self._index.columns[column.is_list, column.key]]
-            )
-            for column in self._columns
-        )
-        return next(filter(None, faults))
 
     def _read(self, records: Records, admit: Admit) -> Features:
         count = len(records)
@@ -127,7 +118,8 @@ class ExampleParser:
                 rows.companions = tuple(self._variable(reader, c, cells) for c in column.companions)
             pending.append(rows)
         if reader.suspects:
-            raise _Suspects(reader.suspects, cells.max(axis=0) < 0)
+            absent = set(compress(self._index.columns, cells.max(axis=0) < 0))
+            raise _Suspects(reader.suspects, absent)
         finisher = Finisher(records, self._fillers.texts, admit)
         for rows in pending:
             finisher.add(rows)

@@ -288,10 +288,13 @@ def test_an_added_output_may_not_take_anothers_name(client, other):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"features": {"Landcover": "int64"}}, "missing; the record has 'landcover'"),
-        ({"features": {"land_cover": "int64"}}, "missing; the record has 'landcover'"),
-        ({"features": {"steps": "int64"}}, "'steps' as a feature list, for sequence_features"),
-        ({"sequence_features": {"landcover": "int64"}}, "'landcover' as a feature, for features"),
+        ({"features": {"Landcover": "int64"}}, "missing; the nearest stored key is 'landcover'"),
+        ({"features": {"land_cover": "int64"}}, "missing; the nearest stored key is 'landcover'"),
+        (
+            {"features": {"steps": "int64"}},
+            "'steps' is stored as a feature list, for sequence_features",
+        ),
+        ({"sequence_features": {"landcover": "int64"}}, "'landcover' is stored as a feature, for"),
         ({"features": {"rainfall": "int64"}}, '"kind": "ragged"'),
         ({"features": {"band_2": "int64"}}, '"kind": "ragged"'),  # which the other record has
     ],

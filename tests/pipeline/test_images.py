@@ -307,6 +307,7 @@ def test_the_limits_on_pixels_scans_and_memory():
     assert faults.keys() == {1} and "110 is past the limit of 100 (--max-image-pixels)" in faults[1]
     images, limits = [images[0], make("png", 400, 400)], Limits(max_batch_bytes=2 * MIB)
     assert "--max-batch-bytes" in faults_of(images, TRAIN, limits=limits)[1]
+    assert "--memory-limit" in faults_of(images, TRAIN, limits=Limits(memory_limit=2 * MIB))[1]
     image = make("jpeg progressive", 8, 8)
     repeated = image[:-2] + image[image.rindex(b"\xff\xda") : -2] * 91 + image[-2:]
     assert "101 scans" in faults_of([repeated], TRAIN)[0]
