@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.reading.decoder import open_tfrecord
 from pipeline.reading.items import Chunk, Place
-from pipeline.runtime.errors import DataLoss, TooLarge
+from pipeline.runtime.errors import DataLoss, InvalidArgument, TooLarge
 from pipeline.runtime.limits import Limits
 from pipeline.storage.base import File
 from tests.fuzz.mutation import mutated
@@ -14,6 +14,7 @@ from tests.support.records import frame, header_declaring
 
 _LIMITS = (Limits(), Limits(), Limits(max_record_bytes=40))
 _WINDOW_BITS = (31, 15)  # gzip, zlib
+_EMPTY_HADOOP_SNAPPY = bytes(4)
 _SIZES = (0, 1, 7, 8, 9, 31, 40, 41, 120, 0x178, 0x8B1F)
 _LENGTHS = (0, 1, 15, 16, 17, 1 << 30, 1 << 31, 1 << 32, (1 << 63) - 1, 1 << 63, (1 << 64) - 1)
 
@@ -30,6 +31,8 @@ def one_round(rng):
                 assert None in (payload for _, payload in found), "the damage went unreported"
                 assert all(payload in (None, *records) for _, payload in found)
                 assert found == _decoded(rng, stored, limits), "it depends on the pieces"
+            elif stored == _EMPTY_HADOOP_SNAPPY:
+                assert not found
             else:
                 assert found == _reference(plain, limits.max_record_bytes)
         except Exception as failure:
@@ -99,6 +102,10 @@ def _decoded(rng, stored, limits):
                 elif isinstance(item.error, DataLoss):
                     details = item.error.details
                     found.append((Place(details["offset"], details["record"]), None))
+                elif isinstance(item.error, InvalidArgument):
+                    # A damaged start may spell the magic number of a packing that is not read.
+                    assert not found and "is not read" in item.error.message
+                    found.append((Place(), None))
                 else:
                     assert isinstance(item.error, TooLarge)
                     offset = int(item.error.message.split("offset ")[1].split()[0])
