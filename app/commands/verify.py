@@ -4,18 +4,24 @@ import typer
 
 from app.offline import Patterns, progress_bar, run_locally
 from pipeline.engine import Engine
+from pipeline.reading.finding import find_files
 from pipeline.reading.items import Chunk, Damage
 from pipeline.reading.scan import Scan
+from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error
+
+_FAILING_WARNINGS = {"missing_shards": "missing shards", "mixed_shards": "mixed shards"}
 
 
 def verify(patterns: Patterns) -> None:
-    """Check every checksum and list every damaged spot. Exits with 1 if there is one."""
+    """Check every checksum. Exits with 1 for a damaged spot, or for missing or mixed shards."""
     raise typer.Exit(1 if run_locally(patterns, _verify) else 0)
 
 
 async def _verify(engine: Engine, pattern: str | list[str]) -> bool:
-    source = await engine.catalog.source(pattern)
+    storage = engine.catalog.storage
+    listing = await find_files(storage, pattern, engine.limits, engine.resources.disk)
+    source = Source(storage, listing.files, engine.limits)
     faults: dict[int, list[Error]] = {}
     records = shown = 0
     with (
@@ -35,6 +41,10 @@ async def _verify(engine: Engine, pattern: str | list[str]) -> bool:
         for fault in faults[index]:
             print(fault.message)
     spots = sum(map(len, faults.values()))
-    verdict = f"{spots:,} damaged spots in {len(faults):,} files" if faults else "no damage"
+    verdicts = [f"{spots:,} damaged spots in {len(faults):,} files"] if faults else []
+    for warning in listing.warnings:
+        print(f"warning ({warning['code']}): {warning['message']}")
+        verdicts += filter(None, [_FAILING_WARNINGS.get(warning["code"])])
+    verdict = ", ".join(verdicts) or "no damage"
     print(f"{len(source.files):,} files, {records:,} sound records, {verdict}")
-    return bool(faults)
+    return bool(verdicts)

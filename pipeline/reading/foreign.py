@@ -52,11 +52,10 @@ _OTHER_THINGS = {
 
 def foreign_error(path: str, stored: bytes, inflated: bytes) -> Error | None:
     """For a file with no record at its start, given its head before and after inflating."""
-    start = inflated or stored
-    packing = _first_match(_UNREAD_PACKINGS, start)
-    if inflated and inflated != stored and codec_of(inflated) not in (None, "ZLIB"):
+    packing = _first_match(_UNREAD_PACKINGS, inflated, stored)
+    if len(inflated) > HEADER and inflated != stored and codec_of(inflated) not in (None, "ZLIB"):
         packing = "compressed twice"
-    if not packing and (thing := _first_match(_OTHER_THINGS, start)):
+    if not packing and (thing := _first_match(_OTHER_THINGS, inflated, stored)):
         message = f"{quoted(path)} is not TFRecord but {thing}"
         return DataLoss(message, file=path, record=0, offset=0)
     for suffix, codec in _UNREAD_SUFFIXES.items():
@@ -70,5 +69,6 @@ def unread_error(path: str, packing: str) -> Error:
     return InvalidArgument(message, file=path)
 
 
-def _first_match(names: dict[bytes, str], start: bytes) -> str | None:
-    return next((name for magic, name in names.items() if re.match(magic, start)), None)
+def _first_match(names: dict[bytes, str], *starts: bytes) -> str | None:
+    found = (name for start in starts for magic, name in names.items() if re.match(magic, start))
+    return next(found, None)

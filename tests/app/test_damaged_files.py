@@ -118,23 +118,37 @@ def test_records_that_are_not_examples(server, client, folder):
     assert ids_in([first]) == [-1] and error["error"]["code"] == "data_loss"
 
 
-def test_verify_lists_every_damaged_spot(tmp_path):
-    def verify(*patterns):
-        command = [sys.executable, "-m", "app", "verify", *patterns]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def verify(folder, *patterns):
+    command = [sys.executable, "-m", "app", "verify", *patterns]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
+
+def test_verify_lists_every_damaged_spot(tmp_path):
     write_ids(tmp_path / "data", [50] * 8)
-    sound = verify("data/part-*")
+    sound = verify(tmp_path, "data/part-*")
     assert (sound.returncode, sound.stdout) == (0, "8 files, 400 sound records, no damage\n")
     for record in (3, 9):
         flip_bit(tmp_path / "data/part-00001", record * FRAME + 20)
     os.truncate(tmp_path / "data/part-00006", 100)
-    damaged = verify(str(tmp_path / "data"))
+    damaged = verify(tmp_path, str(tmp_path / "data"))
     assert damaged.returncode == 1
     assert [line.split(":")[0] for line in damaged.stdout.splitlines()[:-1]] == [
         f"'data/part-00001', record 3 at offset {3 * FRAME}",
         f"'data/part-00001', record 9 at offset {9 * FRAME}",
         f"'data/part-00006', record 2 at offset {2 * (FRAME + 1)}",
     ]
-    absent = verify("typo-*")
+    absent = verify(tmp_path, "typo-*")
     assert absent.returncode == 2 and "typo-*" in absent.stderr
+
+
+def test_verify_shows_warnings_and_fails_for_those_about_shards(tmp_path):
+    for name in ("a-00000-of-00002", "b-00000-of-00001", "b-00000-of-00002", "b-00001-of-00002"):
+        write_records(tmp_path / name, [b"record"])
+    (tmp_path / "link").symlink_to("b-00000-of-00001")
+    everything = verify(tmp_path, ".")
+    *warnings, verdict = everything.stdout.splitlines()
+    assert everything.returncode == 1
+    assert verdict == "5 files, 5 sound records, missing shards, mixed shards"
+    assert "1 of the 2 shards of 'a'" in warnings[0] and len(warnings) == 3
+    twice = verify(tmp_path, "link", "*-of-00001")
+    assert twice.returncode == 0 and "duplicate_files" in twice.stdout

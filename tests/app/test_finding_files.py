@@ -2,11 +2,13 @@
 
 import gzip
 import json
+import lzma
 import os
 import zlib
 
 import pytest
 
+from tests.support.codecs import CODECS
 from tests.support.http import error_of
 from tests.support.records import example, frame, write_ids, write_records
 
@@ -23,7 +25,22 @@ def test_the_bytes_decide_the_compression(server, folder):
     for n, compression in enumerate(["", "GZIP", "ZLIB"]):
         put(folder / f"{n}.tfrecord", n, compression=compression)
     put(folder / "3.gz", 3)
-    assert found(server, folder.name) == [0, 1, 2, 3]
+    for n, compress in enumerate(CODECS.values()):
+        (folder / f"4-{n}").write_bytes(compress(frame(example(id=[4 + n]))))
+    assert found(server, folder.name, on_error="skip") == list(range(4 + len(CODECS)))
+
+
+def test_a_codec_that_is_not_read_is_never_skipped(server, folder):
+    (folder / "a").write_bytes(lzma.compress(frame(example(id=[1]))))
+    error = server.error(400, file_pattern=folder.name, on_error="skip")
+    assert f"'{folder.name}/a' is compressed with xz" in error["message"]
+
+
+def test_all_that_deflate_can_give_is_within_the_default_limit(server, folder):
+    (folder / "zeros").write_bytes(gzip.compress(frame(bytes(1 << 20)) * 100))
+    assert (100 << 20) / (folder / "zeros").stat().st_size > 1000
+    listing = server.http.get("/v1/files", params={"file_pattern": folder.name, "count": "true"})
+    assert listing.json()["records"] == 100
 
 
 @pytest.mark.parametrize("length", [0x9C78, 0x0178, 0x8B1F, 0x088B1F])
@@ -74,7 +91,8 @@ def test_a_spark_folder(server, folder, suffix):
     assert found(server, folder.name + suffix) == [0, 1, 2]
 
 
-def test_a_folder_passes_over_side_files_but_never_over_records(server, folder):
+@pytest.mark.parametrize("suffix", ["", "/*", "/**/*"])
+def test_side_files_are_passed_over_but_never_records(server, folder, suffix):
     put(folder / "1.0.0/train.tfrecord-00000-of-00001", 0)
     put(folder / "1.0.0/val", 1)
     put(folder / "oddly-named.json", 2)
@@ -82,8 +100,22 @@ def test_a_folder_passes_over_side_files_but_never_over_records(server, folder):
     for name in ("1.0.0/dataset_info.json", "1.0.0/label.labels.txt", "README", "LICENSE", "a.idx"):
         (folder / name).write_text('{"name": "a side file"}')
     (folder / "more.json.gz").write_bytes(gzip.compress(b"{}" * 100))
+    (folder / "1.0.0_$folder$").write_text("folder")
     os.mkfifo(folder / "pipe")
-    assert found(server, folder.name) == [0, 1, 2, 3]
+    assert found(server, folder.name + suffix) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("suffix", ["", "/*.tfrecord"])
+def test_a_shard_whose_name_starts_with_an_underscore(server, folder, suffix):
+    put(folder / "_0.tfrecord", 0)
+    put(folder / "aa.tfrecord", 1)
+    assert found(server, folder.name + suffix) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["train-*", "train@2"])
+def test_a_path_as_windows_writes_it(server, folder, name):
+    message = server.error(404, file_pattern=f"{folder.name}\\{name}")["message"]
+    assert f"separated by `/`, as in '{folder.name}/train-" in message
 
 
 def test_a_hidden_name_is_read_when_it_is_spelled_out(server, folder):
@@ -187,3 +219,37 @@ def test_counts_are_remembered_until_a_file_changes(server, folder):
 def test_many_small_files(server, folder):
     write_ids(folder, [2] * 1500)
     assert sorted(server.ids(file_pattern=folder.name, file_parallelism=256)) == list(range(3000))
+
+
+def test_a_folder_listing_marks_side_files_and_tfds_folders(server, folder):
+    def listing(path=""):
+        return server.http.get("/v1/folder", params={"path": f"{folder.name}/{path}"}).json()
+
+    for name in ("_0.tfrecord", "_1", "_temporary/a", "plain/1.0.0/a", "set/1.0.0/a"):
+        put(folder / name, 0)
+    for name in ("README", "_notes", "_SUCCESS", "set/1.0.0/dataset_info.json"):
+        (folder / name).write_text("there are no records here")
+    top = listing()
+    assert {os.path.basename(file["path"]): file.get("side") for file in top["files"]} == {
+        "README": True,
+        "_0.tfrecord": None,
+        "_1": None,
+    }
+    dataset, version = f"{folder.name}/set", f"{folder.name}/set/1.0.0"
+    assert (top["folders"], top["tfds"]) == ([f"{folder.name}/plain", dataset], [dataset])
+    assert listing("set")["tfds"] == [dataset, version]
+    assert listing("set/1.0.0")["tfds"] == [version]
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("seed", "file_random_seed"),
+        ("limit", "max_batches"),
+        ("columns", "features"),
+        ("Drop-Last", "drop_remainder"),
+        ("batchsize", "batch_size"),
+    ],
+)
+def test_an_option_under_another_loaders_name(server, name, hint):
+    assert server.error(400, file_pattern=".", **{name: 1})["message"].endswith(f"is '{hint}'")

@@ -80,7 +80,7 @@ def test_bad_requests(server, folder):
 
 def test_a_folder_lists_names_that_open_as_they_are(server, folder):
     names = ["a,b", "c[0]*", os.fsdecode(b"d\xff")]
-    for index, name in enumerate([*names, "sub/inner", "_hidden", ".hidden"]):
+    for index, name in enumerate([*names, "sub/inner", "_SUCCESS", ".hidden"]):
         write_records(folder / name, [example(id=[index])])
     (folder / "broken").symlink_to("nowhere")
     try:
