@@ -59,7 +59,7 @@ class FileDecoder:
                 items = self._framer.push(piece[already_delivered:])
                 if not more or self._framer.broken:
                     break
-                self.pending_bytes = self._framer.pending_bytes
+                self.pending_bytes = self._held_bytes()
                 yield items, True
                 items = []
             if last and not self._framer.broken:
@@ -71,8 +71,12 @@ class FileDecoder:
             self._framer.broken = True
             items.append(Damage(unread_error(self._file.path, str(packing))))
         self.done = last or self._framer.broken
-        self.pending_bytes = 0 if self.done else self._framer.pending_bytes
+        self.pending_bytes = 0 if self.done else self._held_bytes()
         yield items, False
+
+    def _held_bytes(self) -> int:
+        """A codec's window is charged to the stream as a record of its size would be."""
+        return self._framer.pending_bytes + self._inflater.held_bytes
 
     def _count(self, size: int) -> None:
         self._inflated += size

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, pairwise
 from operator import attrgetter
 
 from pipeline.reading.heads import Verdict, judge_heads
@@ -102,7 +102,8 @@ def _released_odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> li
 
 def _in_order(files: Iterable[File]) -> list[File]:
     """Each path once."""
-    return [next(same) for _, same in groupby(sorted(files, key=_PATH), _PATH)]
+    ordered = sorted(files, key=_PATH)
+    return ordered[:1] + [file for last, file in pairwise(ordered) if file.path != last.path]
 
 
 def _nothing_matches(storage: Storage, part: str, detail: str = "") -> NotFound:

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 from pipeline.native.jit import Bytes
 from pipeline.reading.framing import starts_with_frame
 from pipeline.reading.signatures import codec_of
-from pipeline.runtime.limits import KIB
+from pipeline.runtime.limits import KIB, MIB
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -42,6 +42,8 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "BZIP2": bz2.BZ2Decompressor,
     "ZSTD": zstd.ZstdDecompressor,
 }
+_BZIP2_TABLES, _LARGEST_ZSTD_WINDOW = 4 * MIB, 128 * MIB
+_SINGLE_SEGMENT = 0x20  # such a frame's window is all of its output
 _ZSTD_NEEDS = {"too much memory": "a window over 128 MiB", "Dictionary mismatch": "a dictionary"}
 
 
@@ -54,6 +56,9 @@ class UnreadCompression(Exception):
 
 
 class Inflater(Protocol):
+    held_bytes: int
+    """The memory that its codec keeps between calls, where that is more than a little."""
+
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         """Yield bounded pieces, at least one, each with whether this input holds more."""
 
@@ -77,6 +82,8 @@ def inflater_for(compression: str) -> Inflater:
 
 
 class _Plain:
+    held_bytes = 0
+
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         yield data, False
 
@@ -94,6 +101,7 @@ class _Members:
         self._name = name
         self._member: Any = None
         self._waiting = b""
+        self.held_bytes = self._most_held = 0
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         stored = self._waiting + data.tobytes()
@@ -119,8 +127,12 @@ class _Members:
 
     def _expand(self, unit: bytes) -> Iterator[bytes]:
         while self._member or (unit := unit.lstrip(b"\0")):
-            member = self._member = self._member or _DECOMPRESSORS[self._name]()
+            if not self._member:
+                self._member = _DECOMPRESSORS[self._name]()
+                self._most_held = _zstd_window(unit) if self._name == "ZSTD" else _BZIP2_TABLES
+            member = self._member
             yield (piece := member.decompress(unit, READ_UNIT))
+            self.held_bytes = min(self.held_bytes + len(piece), self._most_held)
             unit = b""
             if member.eof:
                 self._member, unit = None, member.unused_data
@@ -136,6 +148,8 @@ class _Members:
 
 class _Deflate:
     """Any number of gzip or zlib members, with or without zero padding after them."""
+
+    held_bytes = 0
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -175,6 +189,14 @@ class _Deflate:
         if member.eof:
             self._member = None
         return output, len(data) - len(member.unused_data or member.unconsumed_tail), None
+
+
+def _zstd_window(frame: bytes) -> int:
+    """The most output that a frame may refer back to (RFC 8878, section 3.1.1.1)."""
+    if len(frame) < 6 or frame[4] & _SINGLE_SEGMENT:
+        return _LARGEST_ZSTD_WINDOW
+    exponent, eighths = divmod(frame[5], 8)
+    return (8 + eighths) << (7 + exponent)
 
 
 def _damaged(codec: str, failure: str) -> BrokenCompression:

@@ -33,6 +33,8 @@ def expand(block: memoryview, admit: Admit) -> memoryview:
 class SnappyBlocks:
     """An Inflater. A block may have any size, as those of `distributed_save` do."""
 
+    held_bytes = 0
+
     def __init__(self, file: File, limits: Limits) -> None:
         self._file = file
         self._limits = limits

@@ -30,12 +30,13 @@ class _ShardSet:
 
 def warnings_about(storage: Storage, files: Sequence[File]) -> list[Notice]:
     """Blocks. At most one of each code."""
+    duplicates = list(_duplicates(files)) if storage.is_local else []
     sets = _shard_sets(file.path for file in files)
     cases: dict[WarningCode, list[str]] = {
         "missing_shards": list(_missing_shards(storage, sets)),
         "mixed_shards": list(_mixed_shards(sets)),
         "mixed_splits": list(_mixed_splits(storage, sets)),
-        "duplicate_files": list(_duplicates(files)) if storage.is_local else [],
+        "duplicate_files": duplicates,
     }
     return [Notice(code=code, message=_summary(found)) for code, found in cases.items() if found]
 
@@ -46,33 +47,36 @@ def _summary(cases: list[str]) -> str:
 
 
 def _shard_sets(paths: Iterable[str]) -> list[_ShardSet]:
-    sets: dict[tuple[str, str], _ShardSet] = {}
+    numbers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for path in paths:
         before, _, after = path.rpartition("-of-")
         stem = before.rstrip(_DIGITS)
-        if stem != before and (ending := _TOTAL.fullmatch(after)):
+        if len(stem) < len(before):
+            numbers[stem, after].append(int(before[len(stem) :]))
+    sets: dict[tuple[str, str], _ShardSet] = {}
+    for (stem, after), indexes in numbers.items():
+        if ending := _TOTAL.fullmatch(after):
             total, suffix = ending.groups()
-            shards = sets.get((stem, total)) or sets.setdefault(
-                (stem, total), _ShardSet(stem, total)
-            )
-            shards.indexes.add(int(before[len(stem) :]))
+            shards = sets.setdefault((stem, total), _ShardSet(stem, total))
+            shards.indexes.update(indexes)
             shards.suffixes.add(suffix)
     return list(sets.values())
 
 
 def _missing_shards(storage: Storage, sets: list[_ShardSet]) -> Iterator[str]:
     """Shards that exist but are not matched were left out on purpose."""
+    partial = [shards for shards in sets if len(shards.indexes) < int(shards.total)]
     namesakes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for shards in sets:
+    for shards in partial:
         namesakes[posixpath.basename(shards.stem), shards.total] += shards.indexes
     # One set may be spread over several folders.
     whole = {
         key for key, found in namesakes.items() if len(set(found)) == len(found) == int(key[1])
     }
     stored: dict[str, list[str]] = {}
-    for shards in sets:
+    for shards in partial:
         (folder, stem), total = posixpath.split(shards.stem), int(shards.total)
-        if len(shards.indexes) >= total or (stem, shards.total) in whole:
+        if (stem, shards.total) in whole:
             continue
         if folder not in stored:
             stored[folder] = _names_in(storage, folder)

@@ -1,6 +1,7 @@
 """What a file's name says about whether it holds records."""
 
 import re
+from functools import lru_cache
 
 # The first release's lists. Its cursors go on over the files that it found, so they are frozen.
 _FIRST_EXTENSIONS = (
@@ -21,6 +22,7 @@ _BARE_NAME = re.compile(
     rf"({_FIRST_NAMES}|success|copying|citation|authors|changelog|version|makefile|icon\r)$",
     re.IGNORECASE,
 )
+_LONGEST_ENDING = 12
 _COMPRESSED = frozenset({"gz", "bz2", "zst", "xz", "lz4", "snappy", "deflate"})
 _FOLDER_MARKER = "_$folder$"  # from Hadoop's and EMR's S3 file systems
 _JOB_MARKER = re.compile(r"_(SUCCESS|(started|committed)_\w+)\Z")
@@ -37,9 +39,14 @@ def is_side_name(name: str) -> bool:
     stem, dot, extension = name.rpartition(".")
     if dot and extension.lower() in _COMPRESSED:
         _, dot, extension = stem.rpartition(".")
-    return bool((_EXTENSION if dot else _BARE_NAME).match(extension)) or name.endswith(
-        _FOLDER_MARKER
-    )
+    if len(extension) <= _LONGEST_ENDING and _is_side_ending(extension, bool(dot)):
+        return True
+    return name.endswith(_FOLDER_MARKER)
+
+
+@lru_cache(maxsize=256)  # it is asked about every file, and a dataset has few endings
+def _is_side_ending(ending: str, is_extension: bool) -> bool:
+    return bool((_EXTENSION if is_extension else _BARE_NAME).match(ending))
 
 
 def is_doubtful(name: str) -> bool:

@@ -143,6 +143,16 @@ def test_a_bomb_comes_in_small_pieces_and_meets_the_limit(compression):
     assert len(sizes) > 1 and max(sizes) < 1 << 20
 
 
+@pytest.mark.parametrize(("window_log", "held"), [(20, 1 << 20), (22, 4 << 20), (27, 5 << 20)])
+def test_a_zstd_window_is_charged_as_it_fills(window_log, held):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: window_log})
+    stored = compressor.compress(frame(random.Random(0).randbytes(16_368)) * 320)
+    stored += compressor.flush() + bytes(65_536)
+    decoder = opened(stored)
+    list(decoder.decode(np.frombuffer(stored, np.uint8), False))
+    assert decoder.pending_bytes == held
+
+
 def test_snappy_as_tensorflow_wrote_it():
     stored = bytes.fromhex(
         "0000003549040500090130eab2043e666972737455ff23e5091328000029039807d8ea82a2140d111c5e3d29"
