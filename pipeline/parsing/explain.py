@@ -2,12 +2,17 @@
 
 import difflib
 import json
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import numpy as np
+
+from pipeline.native.jit import Ints
 from pipeline.parsing.columns import Column
 from pipeline.parsing.index import entries_of, read_message
 from pipeline.runtime.errors import InvalidArgument, quoted
+from pipeline.tensors.records import Unparsable
+from pipeline.tensors.types import Array
 
 DTYPE_OF_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
 _LIKENESS = 0.75
@@ -22,6 +27,14 @@ def misfit(column: Column, problem: str) -> InvalidArgument:
     key = key_text(column.key)
     shown = key if quoted(name) == key else f"{quoted(name)} (key {key})"
     return InvalidArgument(f"feature{' list' * column.is_list} {shown} {problem}", feature=name)
+
+
+def blamed(column: Column, where: Array, owners: Ints, why: Callable[[int], str]) -> Unparsable:
+    """Blames each record for the first of its things that `where` marks."""
+    wrong = np.flatnonzero(where)
+    records, firsts = np.unique(owners[wrong], return_index=True)
+    faults = zip(records.tolist(), wrong[firsts].tolist(), strict=True)
+    return Unparsable({record: misfit(column, why(at)) for record, at in faults})
 
 
 class Explainer:

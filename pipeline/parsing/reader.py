@@ -1,7 +1,7 @@
 """Reads one feature of a batch from its cells, as raw items."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,11 @@ class Rows:
     uncut: Ints | None = None  # and those lengths as stored
     companions: tuple["Rows", ...] = ()
 
+    def owners(self, chosen: Ints | None) -> Ints:
+        """The record of each of these items, or of all."""
+        items = np.arange(self.items.size) if chosen is None else chosen
+        return owners_of(items // (self.column.width * math.prod(self.leading[1:])), self.splits)
+
 
 class ColumnReader:
     def __init__(self, records: Records, fillers: Fillers, admit: Admit) -> None:
@@ -65,7 +70,7 @@ class ColumnReader:
     def suspect(self, marked: Array, splits: Ints | None = None) -> None:
         """Note the marked records or, given `splits`, the records that hold the marked steps."""
         indexes = np.flatnonzero(marked)
-        self.suspects.update((indexes if splits is None else owners_of(splits, indexes)).tolist())
+        self.suspects.update((indexes if splits is None else owners_of(indexes, [splits])).tolist())
 
     def fixed(self, column: Column, out: Bytes) -> Rows:
         items = np.frombuffer(out, _item_type(column), self._count * column.width)
@@ -120,5 +125,8 @@ class ColumnReader:
         return Rows(column, out.view(_item_type(column)), leading), out
 
 
-def owners_of(splits: Ints, indexes: Ints) -> Ints:
-    return np.searchsorted(splits, indexes, side="right") - 1
+def owners_of(indexes: Ints, levels: Sequence[Ints]) -> Ints:
+    """The outermost row that holds each index, given the splits of each level."""
+    for splits in reversed(levels):
+        indexes = np.searchsorted(splits, indexes, side="right") - 1
+    return indexes
