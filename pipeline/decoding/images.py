@@ -32,6 +32,7 @@ MODES: dict[Mode, tuple[str, int]] = {
 }
 _CPUS = usable_cpus()
 _SHARED_MEMORY = 128 * MIB  # fewer threads decode at once where their images would need more
+_MOST_UNCROPPED = 256  # times the output's area
 _REMEDY = "decode.size resizes them, and decode.pad pads them"
 
 
@@ -55,6 +56,7 @@ class _Task(NamedTuple):
     encoded: memoryview
     header: Header
     cut: Cut
+    drawn: Cut  # what is resized, to take the cut from
     memory: int  # that decoding it takes
 
 
@@ -99,7 +101,8 @@ def _task(
     if wanted.mode == "float32" and header.format != "PNG":
         raise BadValue(f"is a {header.format}, but float32 is stored as an RGBA PNG")
     cut = wanted.recipe.cut(header.height, header.width, draws)
-    memory = _memory(len(encoded), header, cut, wanted)
+    drawn = _drawn(cut, wanted)
+    memory = _memory(len(encoded), header, drawn, wanted)
     try:
         wanted.limits.check("max_image_pixels", header.height * header.width, "pixels")
         for limit in ("max_batch_bytes", "memory_limit"):
@@ -107,7 +110,17 @@ def _task(
     except TooLarge as error:
         image = f"{header.format} of {header.height:,} by {header.width:,}"
         raise BadValue(f"is a {image}; {error.message}") from None
-    return _Task(encoded, header, cut, memory)
+    return _Task(encoded, header, cut, drawn, memory)
+
+
+def _drawn(cut: Cut, wanted: ImageType) -> Cut:
+    """Pillow rounds a part otherwise than the whole, and dividing by alpha magnifies that. So
+    what it resizes is cropped afterwards, unless the image is so long that this would be costly."""
+    rows, columns, flip = cut
+    is_pillows = wanted.mode != "rgb" and not wanted.nearest
+    if is_pillows and rows.scaled * columns.scaled <= _MOST_UNCROPPED * rows.size * columns.size:
+        return Cut(rows.uncropped(), columns.uncropped(), flip)
+    return Cut(rows.clipped(), columns.clipped(), flip)
 
 
 def _memory(stored: int, header: Header, cut: Cut, wanted: ImageType) -> int:
@@ -116,7 +129,7 @@ def _memory(stored: int, header: Header, cut: Cut, wanted: ImageType) -> int:
     # Pillow makes one more to resize with alpha.
     copies = {"rgb": 2 if is_direct else 3, "rgba": 4}.get(wanted.mode, 3)
     pixels = (4 * copies + header.held) * header.height * header.width
-    resizing = 4 * cut.columns.size * (header.height + 3 * cut.rows.size)
+    resizing = 4 * cut.columns.size * (header.height + 5 * cut.rows.size)
     return 2 * stored + pixels + resizing + 256 * (header.height + header.width) + MIB // 4
 
 
@@ -141,20 +154,20 @@ def _decode_all(tasks: list[_Task], wanted: ImageType, out: Array, admit: Admit)
 
 
 def _decode(task: _Task, wanted: ImageType, out: Array) -> None:
-    rows, columns, flip = task.cut
-    cut = Cut(rows.clipped(), columns.clipped(), flip)
-    window = _read(task, cut.rows.needed(), cut.columns.needed(), wanted)
-    if out.shape[:2] == (cut.rows.size, cut.columns.size):
+    cut, drawn = task.cut, task.drawn
+    window = _read(task, drawn.rows.needed(), drawn.columns.needed(), wanted)
+    if drawn == cut and out.shape[:2] == (cut.rows.size, cut.columns.size):
         resize_into(out, window, cut, wanted.nearest)
         return
-    part = np.empty((cut.rows.size, cut.columns.size, out.shape[2]), out.dtype)
-    resize_into(part, window, cut, wanted.nearest)
-    across = columns.filled
-    if flip:
-        across = slice(columns.size - across.stop, columns.size - across.start)
+    part = np.empty((drawn.rows.size, drawn.columns.size, out.shape[2]), out.dtype)
+    resize_into(part, window, drawn, wanted.nearest)
     if not wanted.pad:
         out[...] = 0
-    out[rows.filled, across] = part
+    out[_shared(cut, drawn)] = part[_shared(drawn, cut)]
+
+
+def _shared(cut: Cut, other: Cut) -> tuple[slice, slice]:
+    return cut.rows.shared_with(other.rows), cut.columns.shared_with(other.columns, cut.flip)
 
 
 def _read(task: _Task, rows: slice, columns: slice, wanted: ImageType) -> Window:

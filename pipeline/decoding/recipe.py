@@ -33,16 +33,18 @@ class Axis(NamedTuple):
     def scale(self) -> float:
         return self.length / self.scaled
 
-    @property
-    def filled(self) -> slice:
-        """The delivered pixels that are not black."""
-        return slice(max(-self.offset, 0), min(self.scaled - self.offset, self.size))
-
     def clipped(self) -> "Axis":
         """The same without the black."""
-        if self.size <= self.scaled:
-            return self
+        return self if self.size <= self.scaled else self.uncropped()
+
+    def uncropped(self) -> "Axis":
         return self._replace(offset=0, size=self.scaled)
+
+    def shared_with(self, other: "Axis", mirrored: bool = False) -> slice:
+        """Those of its delivered pixels that another window on the same resized ones has too."""
+        start = max(other.offset - self.offset, 0)
+        stop = min(other.offset + other.size - self.offset, self.size)
+        return slice(self.size - stop, self.size - start) if mirrored else slice(start, stop)
 
     def needed(self) -> slice:
         """The stored pixels that those delivered are made from."""

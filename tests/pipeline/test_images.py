@@ -150,6 +150,31 @@ def test_a_center_crop_covers_its_size_unless_resize_is_too_small():
         assert_close(found["x"][index], expected[:, :: -1 if found["x_box"][index, 4] else 1])
 
 
+@pytest.mark.parametrize("mode", ["rgba", "gray", "gray16"])
+def test_a_center_crop_in_other_modes_is_exactly_pillows(mode):
+    noise = np.random.default_rng(0).integers(0, 256, (287, 42, 4), np.uint8)
+    images = [saved(noise), saved(noise.transpose(1, 0, 2) // 8)] * 3
+    for resize in (26, 15):
+        center = EVAL | {
+            "image": mode,
+            "size": [25, 20],
+            "resize": resize,
+            "flip": True,
+            "box": True,
+        }
+        found = decoded(images, center)
+        for pixels, box, image in zip(found["x"], found["x_box"], images, strict=True):
+            expected = center_cropped(opened(image, mode), resize, [25, 20])
+            assert np.array_equal(pixels, expected[:, :: -1 if box[4] else 1])
+
+
+@pytest.mark.parametrize("mode", ["rgb", "gray"])
+def test_only_the_middle_of_a_very_long_image_is_enlarged(mode):
+    admitted, line = [], np.repeat(np.array([[0, 200, 0]], np.uint8), 20_000, axis=1)
+    found = decoded([saved(line)], EVAL | {"image": mode}, admit=admitted.append)["x"]
+    assert np.unique(found).tolist() == [200] and max(np.cumsum(admitted)) < 32 * MIB
+
+
 def test_a_float_image_is_the_bytes_of_an_rgba_png():
     depths = np.random.default_rng(0).normal(size=(6, 8, 1)).astype(np.float32)
     depths[0, :2, 0] = np.nan, -0.0
