@@ -1,11 +1,14 @@
 """Owns what a server's streams share: threads, memory, storage, feeds and counts."""
 
 import logging
+import math
 import time
 from collections.abc import Hashable
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
+
+import anyio
 
 from pipeline.catalog.catalog import Catalog
 from pipeline.messages.base import Render
@@ -27,6 +30,8 @@ from pipeline.streaming.stream import Stream
 
 log = logging.getLogger("recordfeed")
 
+_SECONDS_A_LOOK = 0.05
+
 
 class Engine:
     """Use it with `async with`, after `load_kernels`."""
@@ -38,6 +43,8 @@ class Engine:
         threads: int | None = None,
         follow_symlinks: bool = False,
         state_dir: Path | None = None,
+        index_dir: Path | None = None,
+        patience: float = math.inf,
     ) -> None:
         self.limits = limits
         self.resources = Resources(
@@ -48,13 +55,15 @@ class Engine:
             Totals(),
         )
         storage = open_storage(root, self.resources.disk, follow_symlinks)
-        self.catalog = Catalog(storage, limits, self.resources)
+        index_dir = index_dir or (state_dir and state_dir / "index")
+        self.catalog = Catalog(storage, limits, self.resources, index_dir, patience)
         self.named = NamedStreams(self.open_stream, self.resources, limits)
         self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)
         self.streams: dict[Stream, int] = {}  # each with its number in the log
         self.feeds: dict[Hashable, list[Feed]] = {}
         self.stopping = False
         self._numbers = count(1)
+        self._watching = False
 
     async def __aenter__(self) -> Self:
         await self.snapshots.tidy()
@@ -76,10 +85,12 @@ class Engine:
         self._check_room()
         plan = await plan_stream(options, self.catalog, self.snapshots.open)
         self._check_room()
-        member = options.rank, options.step_offset
-        follower = Follower(plan.feed, plan.start, member, self.feeds, self.resources)
+        follower = Follower(plan.feed, plan.start, options.member, self.feeds, self.resources)
         stream = Stream(plan, follower, render, self.resources, self._closed)
         self.streams[stream] = next(self._numbers)
+        if not self._watching:
+            self._watching = True
+            self.resources.tasks.start(self._watch_waits)
         self._log("started", stream, ("source", "files", "rank", "world_size", "resumed"))
         return stream
 
@@ -96,7 +107,7 @@ class Engine:
         return {
             "id": self.streams[stream],
             "source": options.source_name,
-            "files": len(stream.plan.feed.source.files),
+            "files": sum(len(each.source.files) for each in stream.plan.feed.sources),
             "rank": options.rank,
             "world_size": options.world_size,
             "resumed": bool(options.cursor),
@@ -104,8 +115,23 @@ class Engine:
             "batches": stream.batches,
             "records": stream.records,
             "skipped": stream.skipped,
-            "waited": {cause: round(seconds, 3) for cause, seconds in stream.waited().items()},
+            "waited": {cause: round(seconds, 3) for cause, seconds in stream.waited.items()},
         }
+
+    async def _watch_waits(self) -> None:
+        """Streams' time is shared among its causes by looking often, which costs them nothing."""
+        looked = time.monotonic()
+        while self.streams:
+            await anyio.sleep(_SECONDS_A_LOOK * (1 + len(self.streams) // 100))
+            before, looked = looked, time.monotonic()
+            self._note_waits(before, looked)
+        self._watching = False
+
+    def _note_waits(self, before: float, now: float) -> None:
+        for stream in self.streams:
+            cause, seconds = stream.waiting_for, now - max(before, stream.started)
+            stream.waited[cause] += seconds
+            self.resources.totals.waited[cause] += seconds
 
     def _check_room(self) -> None:
         if self.stopping:
@@ -115,8 +141,6 @@ class Engine:
 
     def _closed(self, stream: Stream) -> None:
         if stream in self.streams:
-            for cause, seconds in stream.waited().items():
-                self.resources.totals.waited[cause] += seconds
             ending = stream.failure.code if stream.failure else stream.reason or "left"
             self._log("ended", stream, ("seconds", "batches", "records", "skipped"), reason=ending)
             del self.streams[stream]

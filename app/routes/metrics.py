@@ -25,7 +25,7 @@ class _EngineCollector(Collector):
         engine = self._engine
         totals, budget = engine.resources.totals, engine.resources.budget
         feeds = [feed for group in engine.feeds.values() for feed in group]
-        buffers = sum(feed.buffer_memory.reserved for feed in feeds)
+        buffers = sum(feed.memory.reserved for feed in feeds)
         for name, meaning, value in (
             ("records", "Records delivered in batches.", totals.records),
             ("batches", "Batches delivered.", totals.batches),
@@ -37,7 +37,7 @@ class _EngineCollector(Collector):
         for name, meaning, value in (
             ("open_streams", "Streams open now.", len(engine.streams)),
             ("shuffle_buffers", "Shuffle buffers; ranks in step share one.", len(feeds)),
-            ("shuffle_buffer_bytes", "Memory in shuffle buffers.", buffers),
+            ("shuffle_buffer_bytes", "Memory in shuffle buffers and read-ahead.", buffers),
             ("memory_reserved_bytes", "Memory that streams have reserved.", budget.reserved),
             ("memory_limit_bytes", "Memory that streams may reserve.", budget.limit),
         ):
@@ -51,9 +51,8 @@ class _EngineCollector(Collector):
         waits = CounterMetricFamily(
             "recordfeed_wait_seconds", "Streams' time, by what they waited for.", labels=["on"]
         )
-        open_waits = [stream.waited() for stream in engine.streams]
         for cause, seconds in totals.waited.items():
-            waits.add_metric([cause], seconds + sum(waited[cause] for waited in open_waits))
+            waits.add_metric([cause], seconds)
         yield waits
         yield from _process.collect()
 

@@ -17,22 +17,31 @@ from pipeline.options.base import (
     integer,
 )
 from pipeline.options.features import FeatureOptions, check_names
+from pipeline.options.grouping import ByLengthOptions, PackOptions
 from pipeline.options.parse_ops import PARSE_OPS, read_parse_op
+from pipeline.options.sources import (
+    MAX_COUNT,
+    BufferSize,
+    Compression,
+    MixOptions,
+    Pattern,
+    Shuffle,
+)
+from pipeline.options.sources import SourceOptions as SourceOptions
 from pipeline.parsing.columns import Column
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.runtime.limits import Limits
 
 MAX_PARALLELISM = 256
 _MAX_RANKS = 1 << 20
-_MAX_COUNT = 1 << 48
-_SOURCES = ("file_pattern", "snapshot", "snapshot_path")
+EXTRAS = ("source", "file", "record", "seed")
 
 
-def _read_pattern(value: Any, _: Context) -> str | tuple[str, ...]:
-    parts = value if isinstance(value, list) else [value]
-    if not parts or not all(isinstance(part, str) and part for part in parts):
-        raise InvalidArgument(f"it takes a pattern or a list of them, not {quoted(value, 80)}")
-    return value if isinstance(value, str) else tuple(parts)
+def _read_extras(value: Any, _: Context) -> tuple[str, ...]:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(name in EXTRAS for name in names):
+        raise InvalidArgument(f"it is a list of some of {list(EXTRAS)}, not {quoted(value, 80)}")
+    return tuple(dict.fromkeys(names))
 
 
 def _read_parse(value: Any, context: Context) -> list[Column]:
@@ -42,60 +51,27 @@ def _read_parse(value: Any, context: Context) -> list[Column]:
     return columns
 
 
-_PATTERN_SCHEMA = {"type": ["string", "array"], "items": {"type": "string"}}
+_EXTRAS_SCHEMA = {"type": "array", "items": {"enum": list(EXTRAS)}}
 _FUNC_SCHEMA = {
     "type": "object",
     "properties": {"name": {"enum": list(PARSE_OPS)}, "attr": {"type": "object"}},
 }
-Pattern = Annotated[
-    str | tuple[str, ...], Attr("s", "list.s", then=_read_pattern, schema=_PATTERN_SCHEMA)
-]
-Compression = Annotated[str, choice("", "GZIP", "ZLIB")]
 Format = Annotated[Literal["json", "safetensors"], choice("json", "safetensors")]
 _Ranks = Annotated[int, integer(1, _MAX_RANKS)]
-_Epochs = Annotated[int, integer(0, _MAX_COUNT)]
-_PATTERN_HELP = "A glob, a folder, `name@N`, several of these joined by commas, or a list."
-_COMPRESSION_HELP = "`GZIP` or `ZLIB` to insist on it; empty tells each file's kind from its bytes."
+_Epochs = Annotated[int, integer(0, MAX_COUNT)]
+_Extras = Annotated[tuple[str, ...], Attr("s", "list.s", then=_read_extras, schema=_EXTRAS_SCHEMA)]
 
 
 class FileOptions(BoundOptions):
     """What every route that looks at files takes."""
 
-    file_pattern: Pattern = Field(description=_PATTERN_HELP)
-    compression_type: Compression = Field("", description=_COMPRESSION_HELP)
+    file_pattern: Pattern = Field(description="A glob, a folder, `name@N`, or a list of these.")
+    compression_type: Compression = Field("", description="A codec to insist on.")
 
 
-class SourceOptions(BoundOptions):
-    """Where the records come from: files, or a snapshot."""
-
-    file_pattern: Pattern | None = Field(None, description=_PATTERN_HELP)
-    compression_type: Compression = Field("", description=_COMPRESSION_HELP)
-    snapshot: Text | None = Field(None, description="A snapshot that was written here, by name.")
-    snapshot_path: Text | None = Field(None, description="Any snapshot's folder under ROOT.")
-    batched: Flag | None = Field(
-        None,
-        description="Each stored element is one batch. The default if recordfeed wrote it.",
-    )
-
-    def check_source(self) -> None:
-        given = [name for name in _SOURCES if getattr(self, name) is not None]
-        if not given:
-            message = "file_pattern: it is required, unless snapshot or snapshot_path is given"
-            raise InvalidArgument(message, option="file_pattern")
-        if len(given) > 1:
-            raise InvalidArgument(f"give only one of {' and '.join(given)}", option=given[1])
-        if self.file_pattern is not None and self.batched:
-            raise InvalidArgument("batched applies only to a snapshot", option="batched")
-        if self.file_pattern is None and self.compression_type:
-            message = "a snapshot takes no compression_type: its compression is detected"
-            raise InvalidArgument(message, option="compression_type")
-
-
-class StreamOptions(FeatureOptions, SourceOptions):
+class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
     batch_size: Positive = Field(32, description="Records a batch, for each rank.")
-    file_buffer_size: Annotated[int, integer(1, _MAX_COUNT)] = Field(
-        10_000, description="Records in the shuffle buffer."
-    )
+    file_buffer_size: BufferSize = Field(10_000, description="Records in the shuffle buffer.")
     file_parallelism: Annotated[int, integer(1, MAX_PARALLELISM)] = Field(
         16, description="Files read at once, up to 256."
     )
@@ -103,7 +79,9 @@ class StreamOptions(FeatureOptions, SourceOptions):
     file_shuffle_shift_ratio: Annotated[float, Field(ge=0, le=1), Attr("f", "i")] = Field(
         0.0, description="Rotates each epoch's shuffled file list left by this share, 0 to 1."
     )
-    shuffle: Flag = Field(True, description="If false: files sorted by path, records as written.")
+    shuffle: Shuffle = Field(
+        True, description='Through a buffer, `"global"` for a full permutation, or false for none.'
+    )
     num_epochs: _Epochs = Field(0, description="Counted from `start_epoch`; 0 is endless.")
     start_epoch: _Epochs = Field(0, description="The first epoch's number.")
     max_batches: Count = Field(0, description="End the response after so many; 0 is no limit.")
@@ -122,7 +100,33 @@ class StreamOptions(FeatureOptions, SourceOptions):
     parse: Annotated[list[Column], Attr("func", then=_read_parse, schema=_FUNC_SCHEMA)] | None = (
         Field(None, description="One of TensorFlow's parse ops, in place of feature specs.")
     )
+    on_exhausted: Annotated[Literal["stop", "continue"], choice("stop", "continue")] = Field(
+        "stop", description="When one of `sources` is spent: `stop`, or `continue` without it."
+    )
+    pack: PackOptions | None = Field(None, description="Pack records into rows of one length.")
+    batch_by_length: ByLengthOptions | None = Field(
+        None, description="Batch records of like length, under a budget of tokens."
+    )
+    extras: _Extras = Field((), description="Outputs to add: `source`, `file`, `record`, `seed`.")
+    edition: Text | None = Field(
+        None, description="Asks for batches' `edition`, and fails if the files are not this one."
+    )
     format: Format = Field("json", description="`json` or `safetensors`.")
+
+    @classmethod
+    def prepare(cls, given: Any, context: Context) -> Any:
+        # Clients spell it with an underscore, so that a server which lacks it ignores it.
+        if isinstance(given, dict) and "_edition" in given:
+            given = {"edition": given["_edition"]} | given
+        return super().prepare(given, context)
+
+    @property
+    def member(self) -> tuple[int, int, int, int] | None:
+        """Which of a job's ranks and loader workers asks. None for a lone trainer."""
+        is_alone = self.world_size * self.step_stride == 1
+        return (
+            None if is_alone else (self.rank, self.world_size, self.step_offset, self.step_stride)
+        )
 
     def check(self, limits: Limits) -> None:
         """What no single option can tell."""
@@ -141,25 +145,28 @@ class StreamOptions(FeatureOptions, SourceOptions):
             )
             raise InvalidArgument(message, option="parse")
         self.check_source()
-        for name in ("features", "sequence_features", "parse"):
-            if self.file_pattern is None and getattr(self, name):
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.sources and not any(source.weight for source in self.sources.values()):
+            message = "sources: every weight is 0, so there is nothing to stream"
+            raise InvalidArgument(message, option="sources")
+        if self.pack and self.batch_by_length:
+            message = "give only one of pack and batch_by_length"
+            raise InvalidArgument(message, option="batch_by_length")
+        if self.pack and "file" in self.extras:
+            message = "extras: file cannot go with pack, whose outputs are numbers; use source"
+            raise InvalidArgument(message, option="extras")
+        if (budget := self.batch_by_length) and budget.multiple > budget.max_tokens:
+            message = "batch_by_length: multiple is more than max_tokens, so no record fits"
+            raise InvalidArgument(message, option="batch_by_length")
+        for name in ("features", "sequence_features", "parse", "pack", "batch_by_length"):
+            if self.is_snapshot and getattr(self, name):
                 message = f"a snapshot takes no {name}: its elements are parsed already"
                 raise InvalidArgument(message, option=name)
-
-    def order_settings(self) -> dict[str, Any]:
-        """The options that a cursor is tied to; None for those that have no effect."""
-        shuffling = (
-            "file_random_seed",
-            "file_buffer_size",
-            "file_parallelism",
-            "file_shuffle_shift_ratio",
-        )
-        return {name: getattr(self, name) for name in ("shuffle", "shard_index", "num_shards")} | {
-            name: getattr(self, name) if self.shuffle else None for name in shuffling
-        }
-
-    @property
-    def source_name(self) -> str:
-        """A short name for logs and status."""
-        pattern = self.file_pattern or self.snapshot or self.snapshot_path or ""
-        return (pattern if isinstance(pattern, str) else ",".join(pattern[:100]))[:200]
+        if self.is_snapshot and self.shuffle == "global":
+            message = (
+                'a snapshot takes no shuffle: "global", since its elements have no index; '
+                "use a file_buffer_size as large as the snapshot"
+            )
+            raise InvalidArgument(message, option="shuffle")

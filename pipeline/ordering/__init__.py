@@ -1,1 +1,1 @@
-"""The record order, and positions in it. No I/O happens here."""
+"""The order of records, and positions in it. It deals in references, and does no I/O."""

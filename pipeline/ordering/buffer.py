@@ -1,56 +1,83 @@
-"""The shuffle buffer's memory, which grows only as records arrive."""
+"""The shuffle buffer: slots of references, and the chunks of bytes that those point into.
+
+A record stays where it was read. By the time that a chunk is old most of its records have left,
+so the few that remain are copied out, and the chunk is let go.
+"""
+
+from collections.abc import Collection
+from itertools import count
 
 import numpy as np
 
-from pipeline.ordering import kernels
-from pipeline.ordering.kernels import ENTRY, HEAP_SIZE, LIVE, SLOT_COLUMNS, TOP
-from pipeline.runtime.limits import KIB
-from pipeline.runtime.memory import Allowance
+from pipeline.native.jit import Ints, Table
+from pipeline.ordering.buffer_kernels import ENTRY, HOLD, SLOT_COLUMNS
+from pipeline.ordering.reference_kernels import ADDRESS, COLUMNS, ROW_BYTES, held_bytes
+from pipeline.ordering.references import relocated
+from pipeline.runtime.memory import Allowance, Hold
 
 _FIRST_SLOTS = 1024
-_SPARE_BYTES = 64 * KIB
-_HEADROOM = 1.35  # for free blocks of sizes that are not wanted just now
+_HEADROOM = 1.35  # for records that have left chunks which are still held
+_SWEPT = 1 / 8  # of all that is held, at one time
 
 
 class ShuffleBuffer:
-    """A table of slots, and an arena that holds their records in blocks of a few sizes."""
-
-    def __init__(self, capacity: int, allowance: Allowance) -> None:
+    def __init__(self, capacity: int, memory: Allowance, spare_bytes: int) -> None:
         self.capacity = capacity
-        self._allowance = allowance
+        self._memory = memory
+        self._spare = self._allowed = spare_bytes if capacity else 0
+        self._holds: dict[int, Hold] = {}  # by serial number, oldest first
+        self._serials = count(1)
+        self._held = 0
+        self._slots_hold: Hold | None = None
         self.slots = np.zeros((0, SLOT_COLUMNS), np.int64)
-        self.arena = np.empty(0, np.uint8)
-        self.heap = np.empty(HEAP_SIZE, np.int64)
-        self._empty_heap()
 
-    def clear(self) -> None:
-        self.slots[:, ENTRY] = 0
-        self._empty_heap()
+    def holds(self) -> object:
+        """Keeps alive the bytes of every record that is in the buffer now, or in a lane."""
+        return tuple(self._holds.values())
 
-    def held(self) -> int:
+    def filled(self) -> int:
         return int(np.count_nonzero(self.slots[:, ENTRY]))
 
     def oldest_entry(self) -> int:
         """How many records entered before the oldest one held; -1 while a slot is empty."""
         return int(self.slots[:, ENTRY].min()) - 1 if len(self.slots) == self.capacity else -1
 
+    def references(self, slots: Ints) -> Table:
+        return self.slots[slots, :COLUMNS]
+
     def add_slots(self) -> None:
+        """It grows only as records arrive, so a capacity beyond the dataset costs nothing."""
         size = min(self.capacity, max(2 * len(self.slots), _FIRST_SLOTS))
-        self._allowance.claim("slots", 8 * SLOT_COLUMNS * size + self.slots.nbytes)
+        self._slots_hold = self._memory.hold(8 * SLOT_COLUMNS * size)
         self.slots = np.pad(self.slots, ((0, size - len(self.slots)), (0, 0)))
-        self._allowance.claim("slots", self.slots.nbytes)
 
-    def make_room(self, block: int) -> None:
-        """Repack into a new arena: doubled while filling, but never past what a full one needs."""
-        needed = int(self.heap[LIVE]) + block
-        when_full = needed * max(1, self.capacity / (self.held() + 1)) * _HEADROOM
-        size = max(int(min(2 * needed, when_full)) + _SPARE_BYTES, len(self.arena))
-        self._allowance.claim("arena", size + len(self.arena))
-        old, self.arena = self.arena, np.empty(size, np.uint8)
-        self._empty_heap()
-        kernels.repack(self.slots, old, self.arena, self.heap)
-        self._allowance.claim("arena", size)
+    def keep(self, hold: Hold, in_lanes: Collection[int]) -> int:
+        """Returns the hold's serial number. Those in other lanes have records still to enter."""
+        waiting = sum(self._holds[serial].size for serial in in_lanes if serial)
+        if self._held - waiting > self._allowed:
+            needed = held_bytes(self.slots) + ROW_BYTES * len(self.slots)
+            self._allowed = int(_HEADROOM * needed) + self._spare
+            if (excess := self._held - waiting - self._allowed) > 0:
+                self._sweep(excess + int(_SWEPT * self._allowed), in_lanes)
+        return self._add(hold)
 
-    def _empty_heap(self) -> None:
-        self.heap[:] = -1
-        self.heap[[TOP, LIVE]] = 0
+    def _add(self, hold: Hold) -> int:
+        self._holds[serial := next(self._serials)] = hold
+        self._held += hold.size
+        return serial
+
+    def _sweep(self, size: int, in_lanes: Collection[int]) -> None:
+        """Let go of the oldest holds, of so many bytes."""
+        oldest = []
+        for serial, hold in self._holds.items():
+            if size > 0 and serial not in in_lanes:
+                oldest.append(serial)
+                size -= hold.size
+        if self.capacity:
+            in_oldest = np.isin(self.slots[:, HOLD], oldest, kind="table")
+            staying = np.flatnonzero(in_oldest & (self.slots[:, ADDRESS] != 0))
+            moved = self.references(staying)
+            self.slots[staying, HOLD] = self._add(relocated(moved, self._memory))
+            self.slots[staying, ADDRESS] = moved[:, ADDRESS]
+        for serial in oldest:
+            self._held -= self._holds.pop(serial).size

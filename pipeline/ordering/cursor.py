@@ -1,109 +1,137 @@
-"""A position as a string that any server with the same files can resume from.
+"""A state as a string that any server with the same files can resume from.
 
-Version 1 is unpadded URL-safe base64 of: the byte 1, a JSON array, and a CRC-32 of both.
+It is unpadded URL-safe base64 of a version byte, that version's body, and a CRC-32 of both.
 """
 
 import base64
-import hashlib
+import json
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import orjson
-from pydantic import Field, TypeAdapter
+from pipeline.ordering import cursor_1, cursor_2
+from pipeline.ordering.events import State
+from pipeline.ordering.positions import Position
+from pipeline.runtime.errors import Conflict, InvalidArgument, quoted
 
-from pipeline.ordering.order import Checkpoint, Order, Position
-from pipeline.reading.items import Place
-from pipeline.runtime.errors import Conflict, InvalidArgument
-from pipeline.storage.base import File
+Settings = Mapping[str, Any]
+"""What shapes the sequence of units, by name. Whatever has no effect is left out."""
 
-VERSION = 1
-
-_Count = Annotated[int, Field(ge=0, lt=1 << 61)]
-_Lane = tuple[_Count, _Count, _Count]
-_Checkpoint = tuple[_Count, _Count, Annotated[int, Field(ge=1)], _Count, list[_Lane]]
-_Files = tuple[int, str, str]
-_Settings = list[bool | int | float | None]
-_BODY = TypeAdapter(tuple[_Settings, _Files, _Checkpoint | None, _Count, _Count, _Count])
+_NEWEST = 2
+_PLURALS = {
+    "names": "the files' names",
+    "sizes": "the files' sizes",
+    "features": "the features that give lengths",
+}
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:12]
+class Stored(NamedTuple):
+    numbers: Sequence[int] = ()  # of the outermost state; none at a stream's start
+    sources: Sequence[tuple[bool, Sequence[int]]] = ()  # whether each ran, and its numbers
+    next_index: int = 0
+
+
+@contextmanager
+def refusing_damage() -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        message = "the cursor is damaged, cut short or no cursor"
+        raise InvalidArgument(message, option="cursor") from None
+
+
+def unwrap(cursor: str) -> cursor_1.Body | cursor_2.Body:
+    with refusing_damage():
+        raw = base64.b64decode(cursor + "=" * (-len(cursor) % 4), b"-_", validate=True)
+        if len(raw) < 5 or zlib.crc32(raw[:-4]).to_bytes(4) != raw[-4:]:
+            raise ValueError("the checksum is wrong")
+        if not 1 <= raw[0] <= _NEWEST:
+            message = f"the cursor has version {raw[0]}; this server reads up to {_NEWEST}"
+            raise Conflict(message, option="cursor")
+        return cursor_1.read(raw[1:-4]) if raw[0] == 1 else cursor_2.read(raw[1:-4])
 
 
 class Cursors:
-    """Writes and reads the cursors of one order. `settings` holds the options that decide it."""
+    """Writes and reads the cursors of one stream. `sources` has a mix's own settings, by name.
 
-    def __init__(self, order: Order, settings: Mapping[str, Any], files: Sequence[File]) -> None:
-        self._order = order
+    It writes version 1 wherever the first release would read it aright.
+    """
+
+    def __init__(
+        self, settings: Settings, sources: Mapping[str, Settings], newer_codecs: bool = False
+    ) -> None:
         self._settings = settings
-        self._files = (
-            len(files),
-            _digest("\0".join(file.path for file in files)),
-            _digest(",".join(str(file.size) for file in files)),
+        self._sources = sources
+        fits = settings.keys() <= {*cursor_1.OPTIONS, *cursor_1.FILES} and not newer_codecs
+        self._first = cursor_1.Writer(settings) if fits else None
+        self._second = cursor_2.Writer(settings, sources)
+
+    def write(self, state: State, index: int) -> str:
+        if self._first and isinstance(state, Position) and not state.passed_large_damage:
+            raw = b"\1" + self._first.write(state, index)
+        else:
+            raw = b"\2" + self._second.write(state, index)
+        return base64.urlsafe_b64encode(raw + zlib.crc32(raw).to_bytes(4)).rstrip(b"=").decode()
+
+    def read(self, body: cursor_1.Body | cursor_2.Body | None) -> Stored:
+        if body is None:
+            return Stored(sources=[(True, ())] * len(self._sources))
+        if isinstance(body, cursor_1.Body):
+            # A whole number and the float that equals it are spelled otherwise.
+            stored = body.settings | {
+                name: now for name, now in self._settings.items() if body.settings.get(name) == now
+            }
+            _refuse(list(_differences(_spelled(stored), _spelled(self._settings))))
+            return Stored(body.position.numbers(), (), body.next_index)
+        now = {name: cursor_2.shortened(value) for name, value in self._settings.items()}
+        _refuse(list(_differences(body.settings, now)))
+        if not body.numbers:
+            with refusing_damage():
+                raise ValueError("it holds no state")
+        return Stored(
+            body.numbers, [self._place(name, body) for name in self._sources], body.next_index
         )
-        self._checkpoint: Checkpoint | None = None
-        self._prefix = self._prefix_for(None)
 
-    def write(self, position: Position, next_index: int) -> str:
-        if position.checkpoint is not self._checkpoint:
-            self._checkpoint = position.checkpoint
-            self._prefix = self._prefix_for(position.checkpoint)
-        body = b"%b,%d,%d,%d]" % (self._prefix, position.epoch, position.emitted, next_index)
-        return base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(4)).rstrip(b"=").decode()
+    def _place(self, name: str, body: cursor_2.Body) -> tuple[bool, Sequence[int]]:
+        if (stored := body.sources.get(cursor_2.name_of(name))) is None:
+            return True, ()
+        if stored.stamp != (stamp := cursor_2.stamp_of(self._sources[name])):
+            changed = cursor_2.changed(stored.stamp, stamp)
+            what = " and ".join(map(_differs, changed)) or "its files or options differ"
+            _refuse([f"in the source {quoted(name)}, {what}"], source=name)
+        return stored.was_running, stored.numbers
 
-    def read(self, cursor: str) -> tuple[Position, int]:
-        """The position, and the index of the batch that follows it."""
-        damaged = InvalidArgument("the cursor is damaged, cut short or no cursor", option="cursor")
-        try:
-            raw = base64.b64decode(cursor + "=" * (-len(cursor) % 4), b"-_", validate=True)
-            if len(raw) < 5 or zlib.crc32(raw[:-4]).to_bytes(4) != raw[-4:]:
-                raise damaged
-            if raw[0] != VERSION:
-                message = f"the cursor has version {raw[0]}; this server reads up to {VERSION}"
-                raise Conflict(message, option="cursor")
-            settings, files, stored, epoch, emitted, index = _BODY.validate_json(raw[1:-4])
-            self._compare(dict(zip(self._settings, settings, strict=True)), files)
-        except ValueError:
-            raise damaged from None
-        checkpoint = None
-        if stored:
-            lanes = tuple((ordinal, Place(*place)) for ordinal, *place in stored[4])
-            checkpoint = Checkpoint(*stored[:4], lanes)
-            if not self._is_possible(checkpoint, emitted):
-                raise damaged
-        return Position(epoch, emitted, checkpoint), index
 
-    def _prefix_for(self, checkpoint: Checkpoint | None) -> bytes:
-        stored = checkpoint and [
-            *checkpoint[:4],
-            [(ordinal, *place) for ordinal, place in checkpoint.lanes],
-        ]
-        array = orjson.dumps([list(self._settings.values()), self._files, stored])
-        return bytes([VERSION]) + array[:-1]
+def _spelled(settings: Settings) -> dict[str, str]:
+    return {name: json.dumps(value) for name, value in settings.items() if value is not None}
 
-    def _compare(self, settings: Mapping[str, Any], files: _Files) -> None:
-        differences = [
-            f"{name} was {orjson.dumps(was).decode()} and is {orjson.dumps(now).decode()}"
-            for name, was in settings.items()
-            if was != (now := self._settings[name]) and None not in (was, now)
-        ]
-        if files[0] != self._files[0]:
-            differences.append(f"there were {files[0]} files and are {self._files[0]}")
-        elif files != self._files:
-            differences.append(
-                f"the files' {'names' if files[1] != self._files[1] else 'sizes'} differ"
-            )
-        if differences:
-            message = "the cursor belongs to another stream: " + "; ".join(differences)
-            raise Conflict(message, option="cursor")
 
-    def _is_possible(self, checkpoint: Checkpoint, emitted: int) -> bool:
-        order, ordinals = self._order, {ordinal for ordinal, _ in checkpoint.lanes}
-        return (
-            checkpoint.entered <= emitted
-            and emitted > 0
-            and checkpoint.lane < len(checkpoint.lanes) == len(ordinals) <= order.lanes
-            and checkpoint.turn_left <= order.turn_size
-            and max(ordinals) < checkpoint.next_ordinal <= order.files
-        )
+def _differs(name: str) -> str:
+    return f"{_PLURALS[name]} differ" if name in _PLURALS else f"{name} differs"
+
+
+def _differences(was: Mapping[str, str], now: Mapping[str, str]) -> Iterator[str]:
+    if ("sources" in was) != ("sources" in now):
+        yield "sources was given and is not" if "sources" in was else "sources was not given"
+        return
+    for name in dict.fromkeys([*was, *now]):
+        old, new = was.get(name), now.get(name)
+        if old == new or (name in cursor_1.SHUFFLING and None in (old, new)):
+            continue
+        if name == "files":
+            yield f"there were {old} files and are {new}"
+        elif name in ("names", "sizes") and was.get("files") != now.get("files"):
+            continue
+        elif old is None or new is None:
+            yield f"{name} was not given" if old is None else f"{name} was given and is not"
+        elif name in _PLURALS or cursor_2.DIGESTED in (old[:1], new[:1]):
+            yield _differs(name)
+        else:
+            yield f"{name} was {old} and is {new}"
+
+
+def _refuse(differences: Sequence[str], **details: object) -> None:
+    if differences:
+        message = "the cursor belongs to another stream: " + "; ".join(differences)
+        raise Conflict(message, option="cursor", **details)

@@ -1,41 +1,83 @@
-"""Lays epochs end to end and cuts them into steps."""
+"""Cuts units into steps, and steps into ranks' slices. Nothing else does."""
 
 import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from pipeline.ordering.block import Block, Step
-from pipeline.ordering.buffer import ShuffleBuffer
-from pipeline.ordering.epoch import Epoch, Waits
-from pipeline.ordering.order import Order, Position
-from pipeline.reading.items import Damage
-from pipeline.reading.pool import FileQueue
-from pipeline.reading.source import Source
-from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, reportable
-from pipeline.runtime.limits import KIB, MIB
+import numpy as np
+
+from pipeline.native.jit import Ints, Table
+from pipeline.ordering.events import End, Event, Run, Skip, State, TooLong, Wait
+from pipeline.ordering.reference_kernels import ADDRESS, SIZE, held_bytes
+from pipeline.ordering.references import new_references
+from pipeline.runtime.errors import DataLoss, Error, reportable
+from pipeline.runtime.limits import MIB, Limits
 from pipeline.runtime.memory import Allowance
+from pipeline.tensors.types import splits_of
 
 log = logging.getLogger("recordfeed")
 
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 4 * MIB
 _MOST_STEPS_A_BLOCK = 128
-_FIRST_BLOCK_BYTES, _FIRST_BLOCK_ROWS = 64 * KIB, 1024
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """Everything that decides a stream's steps, whichever rank asks for them."""
-
-    order: Order
-    batch_size: int
+class Schedule(NamedTuple):
+    batch_size: int  # in units
     world_size: int
-    end_epoch: int | None
     drop_remainder: bool
-    max_errors: int | None  # None: damage fails the stream
+    max_errors: int | None  # None: a fault fails the stream
 
-    def is_over(self, position: Position) -> bool:
-        return self.end_epoch is not None and position.epoch >= self.end_epoch
+
+@dataclass(slots=True)
+class Step:
+    """Units `start` to `stop` of its block. One with none only reports how the stream ended."""
+
+    before: State
+    after: State
+    start: int
+    stop: int
+    epoch: int = 0
+    skipped: list[tuple[int, int]] = field(default_factory=list)  # each fault's source and epoch
+    too_long: TooLong = TooLong(0, 0)  # noqa: RUF009 (a tuple)
+    dropped: int = 0
+    end: End | None = None
+    failure: Error | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.end is not None or self.failure is not None
+
+    def slice_of(self, rank: int, world_size: int) -> tuple[int, int]:
+        share, extra = divmod(self.stop - self.start, world_size)
+        first = self.start + rank * share + min(rank, extra)
+        return first, first + share + (rank < extra)
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A few whole steps, shared by all who need them."""
+
+    steps: list[Step]
+    references: Table
+    splits: Ints | None  # as in a Run
+    holds: object
+    nbytes: int  # that it keeps in memory
+
+    def without_bytes(self, memory: Allowance) -> "Block":
+        """Its records must then be fetched again."""
+        references = self.references.copy()
+        references[:, ADDRESS] = 0
+        size = references.nbytes
+        return Block(self.steps, references, self.splits, memory.hold(size), size)
+
+    def units(self, start: int, stop: int) -> tuple[Table, Ints | None]:
+        if self.splits is None:
+            return self.references[start:stop], None
+        splits = self.splits[start : stop + 1]
+        return self.references[splits[0] : splits[-1]], splits - splits[0]
 
 
 def too_many_errors(max_errors: int, epoch: int) -> DataLoss:
@@ -46,97 +88,126 @@ def too_many_errors(max_errors: int, epoch: int) -> DataLoss:
     )
 
 
-class Sequencer:
-    def __init__(
-        self,
-        source: Source,
-        schedule: Schedule,
-        start: Position,
-        take_file: Callable[[], FileQueue | None],
-        buffer_memory: Allowance,
-        block_memory: Allowance,
-    ) -> None:
-        self._source = source
-        self._schedule = schedule
-        self._position = start
-        self._take_file = take_file
-        self._block_memory = block_memory
-        self._buffer = ShuffleBuffer(schedule.order.capacity, buffer_memory)
-        self._epoch: Epoch | None = None
-        self._skipped: list[int] = []
-        self._replaying = False
-
-    def blocks(self) -> Iterator[Block | FileQueue | None]:
-        """Yields blocks, and between them whatever it must wait for."""
-        try:
-            yield from self._blocks()
-        finally:
-            self._epoch = None  # it refers back to us, which would keep the buffer alive
-
-    def _blocks(self) -> Iterator[Block | FileQueue | None]:
-        size, rows, most_steps = _FIRST_BLOCK_BYTES, _FIRST_BLOCK_ROWS, 1
-        ranks = self._schedule.world_size
-        while True:
-            block = Block(size, rows, self._block_memory, self._source.limits, ranks)
-            while len(block.steps) < most_steps and block.used < BLOCK_BYTES:
-                before = self._position
-                step = Step(before, before, before.epoch, block.count, block.count)
-                self._skipped = step.skipped
-                try:
-                    yield from self._fill(block, step)
-                except Exception as failure:
-                    step.failure = reportable(failure)
-                block.steps.append(step)
-                if step.failure or self._schedule.is_over(step.after):
-                    self._epoch = None
-                    yield block
-                    return
-            yield block
-            size, rows = block.used + block.used // 4, block.count + block.count // 4
-            most_steps = min(2 * most_steps, _MOST_STEPS_A_BLOCK)
-
-    def _fill(self, block: Block, step: Step) -> Waits:
-        schedule = self._schedule
-        full = step.start + schedule.batch_size * schedule.world_size
-        while block.count < full and not schedule.is_over(self._position):
-            if self._epoch is None:
-                self._epoch = Epoch(
-                    schedule.order, self._position, self._buffer, self._take_file, self._on_damage
-                )
-                self._replaying = True
-                yield from self._epoch.open()
-                self._replaying = False
-            if block.count == step.start:
-                step.epoch = self._epoch.number
-            yield from self._epoch.emit(block, full)
-            self._position = self._epoch.position
-            if self._epoch.finished:
-                self._position, self._epoch = self._after(self._epoch), None
-        step.after = self._position
-        if block.count < full and schedule.drop_remainder:
-            step.dropped = block.count - step.start
-        else:
-            step.stop = block.count
-
-    def _after(self, epoch: Epoch) -> Position:
-        self._source.check_epoch(epoch.entered)
-        if epoch.entered:
-            return Position(epoch.number + 1)
-        if self._schedule.end_epoch is None:
-            raise InvalidArgument("an endless stream needs records, and these files hold none")
-        return Position(self._schedule.end_epoch)
-
-    def _on_damage(self, damage: Damage) -> None:
-        max_errors, epoch = self._schedule.max_errors, self._position.epoch
-        if max_errors is None or not damage.skippable:
-            raise damage.error
-        if self._replaying:  # reported when it was first passed
-            return
-        log_skipped(damage.error)
-        self._skipped.append(epoch)
-        if len(self._skipped) > max_errors and self._skipped[-max_errors - 1] == epoch:
-            raise too_many_errors(max_errors, epoch)
-
-
 def log_skipped(error: Error) -> None:
     log.warning("skipped %s", error.message, extra={"fields": error.as_json()})
+
+
+class Cutter:
+    def __init__(self, schedule: Schedule, start: State, limits: Limits, memory: Allowance) -> None:
+        self._schedule = schedule
+        self._limits = limits
+        self._memory = memory
+        self._most_steps = 1  # the first batch should not wait for others
+        self._begin_block(start)
+
+    def blocks(self, events: Iterator[Event | End]) -> Iterator[Block | Wait | None]:
+        """Blocks, and between them what must be waited for. None only lets other work run."""
+        try:
+            for event in events:
+                if isinstance(event, End):
+                    self._end(event)
+                    break
+                # A full block has waited for this event, in case that it was the end.
+                if self._is_full():
+                    yield self._block()
+                if isinstance(event, Run):
+                    yield from self._cut(event)
+                elif isinstance(event, Skip):
+                    self._skip(event)
+                elif isinstance(event, TooLong):
+                    records, tokens = self._step.too_long
+                    self._step.too_long = TooLong(records + event.records, tokens + event.tokens)
+                else:
+                    yield event
+        except Exception as failure:
+            self._step.failure, self._step.stop = reportable(failure), self._step.start
+            self._steps.append(self._step)
+        yield self._block()
+
+    def _begin_block(self, start: State) -> None:
+        self._steps: list[Step] = []
+        self._tables: list[Table] = []
+        self._sizes: list[Ints] = []  # of the units, if they are not single records
+        self._holds: list[object] = []
+        self._bytes = 0.0
+        self._begin_step(start, 0)
+
+    def _begin_step(self, start: State, unit: int) -> None:
+        self._step, self._step_bytes = Step(start, start, unit, unit), 0
+        self._errors: Counter[tuple[int, int]] | None = None
+
+    def _is_full(self) -> bool:
+        enough = len(self._steps) >= self._most_steps or self._bytes >= BLOCK_BYTES
+        return enough and bool(self._steps) and self._step.stop == self._step.start
+
+    def _cut(self, run: Run) -> Iterator[Block | None]:
+        if not (units := len(run)):
+            yield None
+            return
+        size = int(run.references[:, SIZE].sum()) + run.references.nbytes
+        step_size = self._schedule.batch_size * self._schedule.world_size
+        at = kept = 0
+        while at < units:
+            if self._is_full():
+                self._keep(run, kept, at)
+                kept = at
+                yield self._block()
+            step = self._step
+            if step.stop == step.start:
+                step.epoch = step.before.epoch if run.epoch is None else run.epoch
+            taken = min(units - at, step.start + step_size - step.stop)
+            at, step.stop = at + taken, step.stop + taken
+            self._bytes += size * taken / units
+            if step.stop - step.start == step_size:
+                step.after = run.state_after(at)
+                self._steps.append(step)
+                self._begin_step(step.after, step.stop)
+            elif taken == units and run.splits is None:
+                self._refuse_huge_step(size - run.references.nbytes)
+        self._keep(run, kept, at)
+
+    def _keep(self, run: Run, start: int, stop: int) -> None:
+        if start == stop:
+            return
+        if run.splits is not None:
+            self._sizes.append(np.diff(run.splits[start : stop + 1]))
+            start, stop = run.splits.item(start), run.splits.item(stop)
+        self._tables.append(table := run.references[start:stop])
+        self._holds += run.holds, self._memory.hold(table.nbytes)
+
+    def _refuse_huge_step(self, more: int) -> None:
+        """Before all of it has been read."""
+        self._step_bytes += more
+        each = self._step_bytes // self._schedule.world_size
+        self._limits.check("max_batch_bytes", each, "bytes of records in one batch")
+
+    def _skip(self, skip: Skip) -> None:
+        if (max_errors := self._schedule.max_errors) is None:
+            raise skip.error.copy()
+        if skip.is_new:
+            log_skipped(skip.error)
+            self._step.skipped.append(where := (skip.source, skip.epoch))
+            self._errors = self._errors or Counter()
+            self._errors[where] += 1
+            if self._errors[where] > max_errors:
+                raise too_many_errors(max_errors, skip.epoch)
+
+    def _end(self, end: End) -> None:
+        step = self._step
+        if step == Step(end.state, end.state, step.start, step.start) and self._steps:
+            self._steps[-1].end = end
+            return
+        step.after, step.end = end.state, end
+        if self._schedule.drop_remainder:
+            step.dropped, step.stop = step.stop - step.start, step.start
+        self._steps.append(step)
+
+    def _block(self) -> Block:
+        references = np.concatenate(self._tables or [new_references(0)])
+        splits = splits_of(np.concatenate(self._sizes)) if self._sizes else None
+        nbytes = references.nbytes + held_bytes(references)
+        block, step = Block(self._steps, references, splits, self._holds, nbytes), self._step
+        self._most_steps = min(2 * self._most_steps, _MOST_STEPS_A_BLOCK)
+        self._begin_block(step.before)
+        self._step.skipped, self._step.too_long = step.skipped, step.too_long
+        return block

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from pipeline.native.jit import PADDING, Bytes, Ints
 from pipeline.runtime.errors import DataLoss, Error
+from pipeline.runtime.limits import KIB
 from pipeline.tensors.kernels import gather
 from pipeline.tensors.records import Records
 from pipeline.tensors.types import NO_BYTES, splits_of
@@ -48,6 +49,11 @@ class Chunk:
         gather(self.data, NO_BYTES, bounds[:-1] + self.head, sizes, data)
         return Records(data, splits_of(sizes))
 
+    def between(self, start: int, stop: int) -> "Chunk":
+        return Chunk(
+            self.data, self.bounds[start : stop + 1], self.place(start), self.head, self.tail
+        )
+
     def place(self, index: int) -> Place:
         offset = self.first.offset + int(self.bounds[index] - self.bounds[0])
         return Place(offset, self.first.number + index)
@@ -63,6 +69,16 @@ class Damage:
     @property
     def skippable(self) -> bool:
         return isinstance(self.error, DataLoss)
+
+    @property
+    def number(self) -> int:
+        """Of the first record that is lost; -1 if the fault is the whole file's."""
+        return cast(int, self.error.details.get("record", -1))
+
+    @property
+    def nbytes(self) -> int:
+        """About what it takes in a queue."""
+        return KIB
 
 
 Item: TypeAlias = Chunk | Damage

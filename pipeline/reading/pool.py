@@ -4,89 +4,128 @@ Readers race only to fill their own queues. What is taken, and when, is the cons
 so timing cannot change the order.
 """
 
-import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Generic, Protocol, TypeVar
+
+import anyio
 
 from pipeline.native.jit import Bytes
 from pipeline.reading.inflate import READ_UNIT
-from pipeline.reading.items import Chunk, Item, Place
+from pipeline.reading.items import Item, Place
 from pipeline.reading.progress import FileProgress
+from pipeline.reading.requests import Requests
 from pipeline.reading.source import Source
-from pipeline.runtime.activity import Stopwatch
 from pipeline.runtime.errors import Error, reportable
-from pipeline.runtime.limits import KIB, MIB
+from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
-from pipeline.storage.base import File
+from pipeline.runtime.tasks import Signal
 
 SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
 # For each lane: the chunk being consumed, two queued, and two for the file that comes next.
 _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
-_DAMAGE_BYTES = KIB
+_HUGE_RECORD = 32 * MIB  # is read only when the consumer waits for it, and so one at a time
 
 
-class FileQueue:
-    """One file's items, from a reader on the event loop to a consumer on any one thread.
+class Weighed(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
-    The last item is None at the file's end, or the Error that stopped the reader.
+
+Entry = TypeVar("Entry", bound=Weighed)
+
+
+class FileQueue(Generic[Entry]):
+    """One file's entries, from a reader on the event loop to a consumer on any one thread.
+
+    `refine` makes entries of the decoded items, on the thread that decoded them, and says whether
+    more are wanted. It is told whether the file's frames could be fetched again by their offsets.
+    The last entry is None at the file's end, or the Error that stopped the reader.
     """
 
-    def __init__(self, index: int, place: Place) -> None:
+    def __init__(
+        self,
+        index: int,
+        place: Place,
+        refine: Callable[[list[Item], bool], tuple[Sequence[Entry], bool]],
+    ) -> None:
         self.index = index  # in the source's files
         self.place = place
-        self.items: deque[Item | Error | None] = deque()
-        self.taken = self.abandoned = False
-        self.waiting_on_storage = Stopwatch()
+        self._refine = refine
+        self.entries: deque[Entry | Error | None] = deque()
+        self.wanted = True
+        self.taken = self.on_storage = self.on_demand = False
+
+    def refined(self, items: list[Item], is_plain: bool) -> Sequence[Entry]:
+        entries, wanted = self._refine(items, is_plain)
+        if not wanted:
+            self.wanted = False
+        return entries
 
     def queued_bytes(self) -> int:
-        items = self.items.copy()  # the consumer may be taking from it
-        return sum(item.nbytes if isinstance(item, Chunk) else _DAMAGE_BYTES for item in items)
+        entries = self.entries.copy()  # the consumer may be taking from it
+        return sum(0 if isinstance(each, Error | None) else each.nbytes for each in entries)
 
 
-class ReaderPool:
+class ReaderPool(Generic[Entry]):
     """Reads the files of `plan` in order, `parallelism` at a time.
 
-    The consumer takes them in that same order, and keeps at most `lanes` of them at once.
+    The consumer takes them in that same order, and keeps at most `lanes` of them at once. Pools
+    that serve one stream each take a `share` of the read-ahead. With `skim`, large local records
+    are only located. It reserves memory for its queues, unless their entries claim their own.
     """
 
     def __init__(
         self,
         source: Source,
-        plan: Iterator[tuple[int, Place]],
+        plan: Iterator[FileQueue[Entry]],
         parallelism: int,
         lanes: int,
         resources: Resources,
+        share: float = 1,
+        skim: bool = False,
+        entries_are_charged: bool = False,
     ) -> None:
         self._source = source
         self._plan = plan
         self._resources = resources
         self._size = min(max(parallelism, lanes), len(source.files))
         # The order does not depend on the read-ahead, so it gives way as memory fills up.
-        free = resources.budget.limit - resources.budget.reserved
-        window = min(source.storage.window, free // _WINDOWS_IN_FREE_MEMORY)
+        affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
+        window = int(min(source.storage.window, affordable) * share)
         chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
         self._chunk_size = max(chunk_size, SMALLEST_CHUNK)
         self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
         self._queue_bytes = self._chunk_size * (2 * self._reads_a_lane + 1) // 2
         chunks = max(self._size, lanes * self._reads_a_lane)
-        ordinary = _WINDOWS_HELD * min(chunks * self._chunk_size, source.total_bytes)
+        windows = 1 if entries_are_charged else _WINDOWS_HELD
+        ordinary = windows * min(chunks * self._chunk_size, source.total_bytes)
         self._floor = Allowance(resources.budget, "reading ahead", ordinary)
-        self._large_records = Allowance(resources.budget, "this stream's large records")
-        self._untaken: deque[FileQueue] = deque()
-        self._paused: dict[asyncio.Future[None], FileQueue | None] = {}
-        self._arrival = asyncio.Event()
-        self._awaited: FileQueue | None = None
-        self._waited_on_storage: Callable[[], float] = lambda: 0.0
-        self._tasks = [asyncio.create_task(self._work()) for _ in range(self._size)]
+        self._large_records = Allowance(
+            resources.budget, "this stream's large records", remedy="lower file_parallelism"
+        )
+        self._untaken: deque[FileQueue[Entry]] = deque()
+        self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
+        self._arrival = Signal()
+        self._awaited: FileQueue[Entry] | None = None
+        self._skimming = skim and source.storage.is_local and not source.compression_type
+        self._has_skimmed, self._skims_under_way = False, 0
+        self._scope = resources.tasks.start(self._run)
 
     @property
-    def waiting_on_storage(self) -> float:
-        """The consumer's seconds, the current wait included."""
-        return self._waited_on_storage()
+    def on_storage(self) -> bool:
+        """Whether the consumer waits for a file whose reader waits for its bytes."""
+        return self._awaited is not None and self._awaited.on_storage
 
-    def take(self) -> FileQueue | None:
+    def stop_skimming(self) -> bool:
+        """Whether it may have given unchecked records, or be about to."""
+        self._skimming = False
+        return self._has_skimmed or self._skims_under_way > 0
+
+    def take(self) -> FileQueue[Entry] | None:
         """The plan's next file, if a reader has begun it. Safe on the consumer's thread."""
         if not self._untaken:
             return None
@@ -95,101 +134,117 @@ class ReaderPool:
         return queue
 
     def resume_readers(self) -> None:
-        """The consumer calls this on the event loop after taking files or items."""
+        """The consumer calls this on the event loop after taking files or entries."""
         for pause, queue in list(self._paused.items()):
             if self._has_room(queue):
                 del self._paused[pause]
-                pause.set_result(None)
+                pause.set()
 
-    async def wait_for(self, queue: FileQueue | None) -> None:
-        """Until the queue has an item or, given None, until there is a file to take."""
-        self.resume_readers()
+    async def wait_for(self, queue: FileQueue[Entry] | None) -> None:
+        """Until the queue has an entry or, given None, until there is a file to take."""
         self._awaited = queue
-        if queue:
-            earlier = self.waiting_on_storage - queue.waiting_on_storage.seconds
-            self._waited_on_storage = lambda: earlier + queue.waiting_on_storage.seconds
-        while not (queue.items if queue else self._untaken):
-            self._arrival.clear()
+        self.resume_readers()
+        while not (queue.entries if queue else self._untaken):
             await self._arrival.wait()
-        total = self.waiting_on_storage
-        self._waited_on_storage = lambda: total
+        self._awaited = None
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._scope.cancel()
         self._paused.clear()
         self._untaken.clear()
-        self._tasks.clear()
         self._floor.close()
         self._large_records.close()
 
-    def _has_room(self, queue: FileQueue | None) -> bool:
+    def _has_room(self, queue: FileQueue[Entry] | None) -> bool:
         if queue is None:
             return len(self._untaken) < self._size
-        return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.items
+        if queue.on_demand:
+            return queue is self._awaited and not queue.entries
+        return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.entries
 
-    async def _room_in(self, queue: FileQueue | None) -> None:
+    async def _room_in(self, queue: FileQueue[Entry] | None) -> None:
         while not self._has_room(queue):
-            pause = asyncio.get_running_loop().create_future()
-            self._paused[pause] = queue
-            await pause
+            self._paused[pause := anyio.Event()] = queue
+            await pause.wait()
 
-    def _announce(self, queue: FileQueue | None) -> None:
+    def _announce(self, queue: FileQueue[Entry] | None) -> None:
         if queue is self._awaited:
-            self._arrival.set()
+            self._arrival.notify()
+
+    async def _run(self) -> None:
+        async with anyio.create_task_group() as readers:
+            for _ in range(self._size):
+                readers.start_soon(self._work)
 
     async def _work(self) -> None:
         while True:
             await self._room_in(None)
-            if (planned := next(self._plan, None)) is None:
+            if (queue := next(self._plan, None)) is None:
                 return
-            queue = FileQueue(*planned)
             self._untaken.append(queue)
             self._announce(None)
             try:
                 await self._read_file(queue)
-                queue.items.append(None)
+                queue.entries.append(None)
             except Exception as failure:
-                queue.items.append(reportable(failure))
+                queue.entries.append(reportable(failure))
             self._announce(queue)
 
-    async def _read_file(self, queue: FileQueue) -> None:
-        file = self._source.files[queue.index]
-        progress = FileProgress(self._source, file, queue.place, self._chunk_size)
-        reads: deque[asyncio.Task[Bytes]] = deque()  # stays empty while the file is in a cache
-        try:
-            while not queue.abandoned:
+    async def _read_file(self, queue: FileQueue[Entry]) -> None:
+        progress = FileProgress(self._source, queue.index, queue.place, self._chunk_size)
+        totals, compute = self._resources.totals, self._resources.compute
+        while self._skimming and queue.wanted and await self._skim(queue, progress):
+            await self._room_in(queue)
+        # Nothing is requested while the file is in a cache.
+        with closing(Requests(self._source.storage, progress, self._resources.tasks)) as requests:
+            while queue.wanted:
                 data, counted = None, progress.bytes_read
-                if reads and progress.needs_data:
-                    with queue.waiting_on_storage:
-                        data = await reads.popleft()
-                items = await self._resources.compute.run(progress.advance, data)
-                self._resources.totals.bytes_read += progress.bytes_read - counted
-                if decoder := progress.decoder:
-                    queue.items.extend(items or ())
-                    if decoder.done:
-                        return
-                    self._announce(queue)
-                    self._claim_large_record(decoder.pending_bytes)
-                if items is None or data is not None:
-                    depth = self._reads_a_lane if queue.taken and decoder else 1
-                    self._request(file, progress, reads, depth)
+                if requests and progress.needs_data:
+                    queue.on_storage = True
+                    data = await requests.oldest()
+                    queue.on_storage = False
+                entries = await compute.run(_advance, queue, progress, data)
+                totals.bytes_read += progress.bytes_read - counted
+                queue.entries.extend(entries or ())
+                if (decoder := progress.decoder) and decoder.done:
+                    return progress.check_count()
+                self._announce(queue)
+                if entries is None or data is not None:
+                    requests.top_up(self._reads_a_lane if queue.taken and decoder else 1)
+                collecting = decoder.pending_bytes if decoder else 0
+                queue.on_demand = collecting > _HUGE_RECORD
                 await self._room_in(queue)
-        finally:
-            for read in reads:
-                if not read.cancel() and not read.cancelled():
-                    read.exception()  # nobody needs these bytes any more
+                self._claim_large_record(collecting)
 
-    def _request(
-        self, file: File, progress: FileProgress, reads: deque[asyncio.Task[Bytes]], depth: int
-    ) -> None:
-        offsets = range(progress.offset, file.size, self._chunk_size)
-        for offset in offsets[len(reads) : depth]:
-            read = self._source.storage.read(file, offset, progress.size_at(offset))
-            reads.append(asyncio.create_task(read))
+    async def _skim(self, queue: FileQueue[Entry], progress: FileProgress) -> bool:
+        counted = progress.bytes_read
+        self._skims_under_way += 1
+        entries = await self._resources.disk.run(_skim, queue, progress)
+        self._skims_under_way -= 1
+        self._resources.totals.bytes_read += progress.bytes_read - counted
+        if entries is None:
+            return False
+        self._has_skimmed = True
+        queue.entries.extend(entries)
+        self._announce(queue)
+        return True
 
     def _claim_large_record(self, size: int) -> None:
         """For its pieces, their joined copy and its predecessor. The reader keeps the claim for
         its next file, since the record outlives the reading of this one."""
-        if size > self._chunk_size:
-            self._large_records.claim(asyncio.current_task(), 3 * size)
+        if size > _HUGE_RECORD:
+            self._large_records.claim(self, 2 * size)
+        elif size > self._chunk_size:
+            self._large_records.claim(anyio.get_current_task().id, 3 * size)
+
+
+def _advance(
+    queue: FileQueue[Entry], progress: FileProgress, data: Bytes | None
+) -> Sequence[Entry] | None:
+    items = progress.advance(data)
+    return None if items is None else queue.refined(items, progress.is_plain)
+
+
+def _skim(queue: FileQueue[Entry], progress: FileProgress) -> Sequence[Entry] | None:
+    chunk = progress.skim()
+    return None if chunk is None else queue.refined([chunk], is_plain=True)

@@ -2,21 +2,29 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from pipeline.native.jit import Bytes
+from pipeline.reading.decoder import FileDecoder
 from pipeline.reading.inflate import READ_UNIT
-from pipeline.reading.items import Decoder, Item, Place
+from pipeline.reading.items import Chunk, Decoder, Item, Place
+from pipeline.reading.kernels import FOOTER, HEADER
+from pipeline.reading.skim_kernels import LARGE_RECORD, skim_frames
 from pipeline.reading.source import HEAD_BYTES, Source
-from pipeline.storage.base import File
 from pipeline.tensors.types import NO_BYTES
+
+_FRAMES_A_SKIM = 256
 
 
 class FileProgress:
-    def __init__(self, source: Source, file: File, place: Place, chunk_size: int) -> None:
+    def __init__(self, source: Source, index: int, place: Place, chunk_size: int) -> None:
         self._source = source
-        self._file = file
+        self._index = index
         self._place = place
-        self._chunk_size = chunk_size
+        self.chunk_size = chunk_size
         self._pieces: Iterator[tuple[list[Item], bool]] | None = None
+        self._records: int | None = place.number  # so far; None once the rest is lost
+        self.file = source.files[index]
         self.decoder: Decoder | None = None
         self.offset = 0  # of the next stored byte that it needs
         self.bytes_read = 0
@@ -25,10 +33,35 @@ class FileProgress:
     def needs_data(self) -> bool:
         return self._pieces is None
 
+    @property
+    def is_plain(self) -> bool:
+        return isinstance(self.decoder, FileDecoder) and not self.decoder.compression
+
     def size_at(self, offset: int) -> int:
         """Of the read to make there. The file's head decides where a resumed one goes on."""
         only_head = self.decoder is None and self._place.offset
-        return min(READ_UNIT if only_head else self._chunk_size, self._file.size - offset)
+        return min(READ_UNIT if only_head else self.chunk_size, self.file.size - offset)
+
+    def skim(self) -> Chunk | None:
+        """Before `advance`: the next large records, unread and so unchecked. Blocks.
+
+        None leaves the rest of the file, and whatever is wrong with it, to `advance`.
+        """
+        scratch = np.empty(LARGE_RECORD + FOOTER, np.uint8)
+        vector = np.array([scratch.ctypes.data, 0])
+        bounds = np.full(_FRAMES_A_SKIM + 1, self._place.offset)
+        sizes = self.file.size, self._source.limits.max_record_bytes
+        with self._source.storage.opened(self.file) as descriptor:
+            count, read = skim_frames(
+                descriptor, *sizes, scratch, vector, vector.ctypes.data, bounds
+            )
+        self.bytes_read += read
+        chunk = Chunk(NO_BYTES, bounds[: count + 1], self._place, HEADER, FOOTER)
+        if chunk.nbytes <= count * LARGE_RECORD:
+            return None
+        self._place = chunk.place(count)
+        self._records = self._place.number
+        return chunk
 
     def advance(self, data: Bytes | None) -> list[Item] | None:
         """Decode a little more, on a compute thread. None if it needs data that is not at hand.
@@ -38,16 +71,29 @@ class FileProgress:
         if self._pieces is None:
             if data is None:
                 size, storage = self.size_at(self.offset), self._source.storage
-                data = storage.read_if_cached(self._file, self.offset, size) if size else NO_BYTES
+                data = storage.read_if_cached(self.file, self.offset, size) if size else NO_BYTES
             if data is None:
                 return None
             self.bytes_read += len(data)
             if self.decoder is None:
-                self.decoder = self._source.decoder(self._file, data[:HEAD_BYTES], self._place)
+                self.decoder = self._source.decoder(self.file, data[:HEAD_BYTES], self._place)
                 self.offset, data = self.decoder.start, data[self.decoder.start :]
             self.offset += len(data)
-            self._pieces = self.decoder.decode(data, self.offset >= self._file.size)
+            self._pieces = self.decoder.decode(data, self.offset >= self.file.size)
         items, more = next(self._pieces)
         if not more:
             self._pieces = None
+        if items:
+            self._count(items[-1])
         return items
+
+    def check_count(self) -> None:
+        """At the file's end."""
+        if self._records is not None:
+            self._source.check_count(self._index, self._records)
+
+    def _count(self, last: Item) -> None:
+        if isinstance(last, Chunk):
+            self._records = last.first.number + len(last)
+        else:
+            self._records = last.number + 1 if last.size else None

@@ -13,11 +13,15 @@ from pipeline.runtime.resources import Resources
 _PARALLELISM = 16
 
 
+def _as_they_are(items: list[Item], is_plain: bool) -> tuple[list[Item], bool]:
+    return items, True
+
+
 class Scan:
     """Yields (file index, item) with the files' items mixed, and None as each file's last item.
 
     `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
-    and ends only its own file.
+    and ends only its own file. With `skim`, a chunk of large records may come without its bytes.
     """
 
     def __init__(
@@ -26,13 +30,14 @@ class Scan:
         resources: Resources,
         indexes: Iterable[int] | None = None,
         lanes: int = _PARALLELISM,
+        skim: bool = False,
     ) -> None:
         chosen = range(len(source.files)) if indexes is None else list(indexes)
         self._files_left = len(chosen)
         self._lane_count = lanes
-        self._lanes: list[FileQueue] = []
-        plan = ((index, Place()) for index in chosen)
-        self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources)
+        self._lanes: list[FileQueue[Item]] = []
+        plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
+        self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources, skim=skim)
 
     def __enter__(self) -> Self:
         return self
@@ -45,7 +50,8 @@ class Scan:
     def abandon(self, index: int) -> None:
         """Stop reading this file. Its last item is still to come."""
         for queue in self._lanes:
-            queue.abandoned |= queue.index == index
+            if queue.index == index:
+                queue.wanted = False
 
     def __aiter__(self) -> Self:
         return self
@@ -59,7 +65,7 @@ class Scan:
             raise StopAsyncIteration
         queue = self._lanes.pop(0)
         await self._pool.wait_for(queue)
-        item = queue.items.popleft()
+        item = queue.entries.popleft()
         if isinstance(item, Chunk | Damage):
             self._lanes.append(queue)
         return queue.index, item

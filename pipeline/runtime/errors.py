@@ -18,6 +18,17 @@ class Error(Exception):
         """To raise a kept error without tying it to each frame that it passes."""
         return type(self)(self.message, **self.details)
 
+    def at(self, file: str, record: int, offset: int) -> Self:
+        """The same, said of one record."""
+        message = f"{quoted(file)}, record {record} at offset {offset}: {self.message}"
+        return type(self)(message, file=file, record=record, offset=offset, **self.details)
+
+    def within(self, source: str | None) -> Self:
+        """The same, said of one of a mix's sources."""
+        if source is None or "source" in self.details:
+            return self
+        return type(self)(f"source {quoted(source)}: {self.message}", source=source, **self.details)
+
     def as_json(self) -> dict[str, Any]:
         return {"code": self.code, "message": self.message, **self.details}
 

@@ -1,6 +1,7 @@
 """Accounts for the memory of all streams, so that only the one that does not fit is refused."""
 
 import threading
+from collections import deque
 
 from pipeline.runtime.errors import ResourceExhausted
 from pipeline.runtime.limits import MIB, Limits
@@ -13,6 +14,10 @@ class Budget:
         self.peak = 0  # since whoever watches it last lowered it
         self.lock = threading.Lock()
 
+    @property
+    def free(self) -> int:
+        return self.limit - self.reserved
+
 
 class Allowance:
     """One owner's share of the budget: the sum of its claims, and never less than `floor`.
@@ -23,42 +28,38 @@ class Allowance:
     """
 
     def __init__(
-        self, budget: Budget, purpose: str, floor: int = 0, keep_peak: bool = False
+        self,
+        budget: Budget,
+        purpose: str,
+        floor: int = 0,
+        keep_peak: bool = False,
+        remedy: str = "lower file_buffer_size or batch_size",
     ) -> None:
         self._keep_peak = keep_peak
         self._budget = budget
         self._purpose = purpose
+        self._remedy = remedy
         self._floor = floor
         self._claims: dict[object, int] = {}
-        self._claimed = 0
+        self._let_go: deque[int] = deque()
         self._closed = False
-        self.reserved = 0
+        self.claimed = self.reserved = 0
         self.claim(self, 0)
 
     def claim(self, holder: object, size: int) -> None:
         """Set what `holder` holds to `size` bytes, before it allocates them."""
-        budget = self._budget
-        with budget.lock:
-            if self._closed:
-                return
-            claimed = self._claimed + size - self._claims.get(holder, 0)
-            growth = max(claimed, self._floor) - self.reserved
-            if growth > 0 and budget.reserved + growth > budget.limit:
-                raise ResourceExhausted(
-                    f"no memory for {self._purpose}: it needs {growth / MIB:,.1f} MiB more, and "
-                    f"{(budget.limit - budget.reserved) / MIB:,.1f} MiB of --memory-limit is "
-                    "free; lower file_buffer_size or batch_size, or try again later"
-                )
-            budget.reserved += growth
-            budget.peak = max(budget.peak, budget.reserved)
-            self.reserved += growth
-            self._claimed = claimed
-            if self._keep_peak:
-                self._floor = self.reserved
-            if size:
+        with self._budget.lock:
+            self._add(size - self._claims.get(holder, 0))
+            if size and not self._closed:
                 self._claims[holder] = size
             else:
                 self._claims.pop(holder, None)
+
+    def hold(self, size: int, contents: object = None) -> "Hold":
+        """Claim `size` bytes for as long as anything refers to the result."""
+        with self._budget.lock:
+            self._add(size)
+        return Hold(size, contents, self._let_go)
 
     def release(self, holder: object) -> None:
         self.claim(holder, 0)
@@ -69,6 +70,45 @@ class Allowance:
             self._budget.reserved -= self.reserved
             self.reserved = 0
             self._claims.clear()
+
+    def _add(self, size: int) -> None:
+        if self._closed:
+            return
+        while self._let_go:
+            self.claimed -= self._let_go.pop()
+        budget, needed = self._budget, max(self.claimed + size, self._floor)
+        growth = needed - self.reserved
+        if growth > 0 and budget.reserved + growth > budget.limit:
+            raise self._refusal(needed)
+        budget.reserved += growth
+        budget.peak = max(budget.peak, budget.reserved)
+        self.reserved = needed
+        self.claimed += size
+        if self._keep_peak:
+            self._floor = needed
+
+    def _refusal(self, needed: int) -> ResourceExhausted:
+        budget = self._budget
+        hope = "raise that limit" if needed > budget.limit else "try again later"
+        return ResourceExhausted(
+            f"no memory for {self._purpose}: it needs {(needed - self.reserved) / MIB:,.1f} MiB "
+            f"more, and {budget.free / MIB:,.1f} MiB of --memory-limit is free; "
+            f"{self._remedy}, or {hope}"
+        )
+
+
+class Hold:
+    """Keeps its contents alive and claimed, for bytes that several stages refer to in turn."""
+
+    __slots__ = ("_contents", "_let_go", "size")
+
+    def __init__(self, size: int, contents: object, let_go: deque[int]) -> None:
+        self.size = size
+        self._contents = contents
+        self._let_go = let_go
+
+    def __del__(self) -> None:
+        self._let_go.append(self.size)  # no lock: the collector may run this while one is held
 
 
 class Meter:
@@ -83,9 +123,13 @@ class Meter:
 
     def __call__(self, size: int) -> None:
         self.batch += size
-        self.total += size
         if self.batch > self._limits.max_batch_bytes:
             self._limits.check("max_batch_bytes", self.batch, "bytes to parse one batch")
+        self.charge(size)
+
+    def charge(self, size: int) -> None:
+        """Against memory alone."""
+        self.total += size
         if self.total > self._claimed:
             self._claimed = self.total + (1 << 18)  # so that small steps seldom take the lock
             self._memory.claim(self, self._claimed)

@@ -1,157 +1,193 @@
-"""A feed is one reader pool and one shuffle buffer. Ranks with equal options share it.
+"""A feed runs one order and cuts it into steps. Ranks with equal options share it.
 
-The order is a pure function, so sharing is only a cache: a follower that a feed cannot serve
+The order is a pure function, so sharing is only a cache: a follower that no feed can serve
 starts another at its own position, and gets the same bytes.
 """
 
-import asyncio
 from collections import deque
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from pipeline.ordering.block import Block
-from pipeline.ordering.order import Position
-from pipeline.ordering.steps import Schedule, Sequencer
-from pipeline.reading.pool import ReaderPool
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from pipeline.ordering.events import Course, State
+from pipeline.ordering.reference_kernels import ROW_BYTES
+from pipeline.ordering.steps import Block, Cutter, Schedule
+from pipeline.reading.skim_kernels import LARGE_RECORD
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
+from pipeline.runtime.tasks import Signal
+from pipeline.streaming.inputs import SourcePlan, SourceReader
 
-# How far apart, in bytes of records for each member, a group may drift and still share.
-WINDOW_A_MEMBER = 32 * MIB
+# A group shares for as long as it is within either of these, and its share of the budget. Clients
+# fetch ahead by steps, so one that is never kept waiting leads by that many, whatever their size.
+_WINDOW_A_MEMBER, _WINDOW_STEPS = 32 * MIB, 48
+# Blocks that all have had are kept too, for a member that reconnects behind what it was sent.
+_TAIL_BYTES = 8 * MIB
 _MOST_OF_BUDGET = 8
 _FEWEST_BLOCKS = 2
-_BLOCKS_FLOOR = 4 * MIB
 
 
 @dataclass(frozen=True)
 class FeedPlan:
-    source: Source
+    sources: Sequence[SourcePlan]
+    course: Course
     schedule: Schedule
-    parallelism: int
     members: int  # ranks times loader workers
     sharing_key: Hashable | None  # None for a lone trainer, who has nobody to share with
 
+    @property
+    def source(self) -> Source:
+        return self.sources[0].source
 
-@dataclass
+
+@dataclass(eq=False)
 class _Kept:
     block: Block
-    produced_before: int
+    steps_before: int
+    bytes_before: int
     seen_by: set[Hashable] = field(default_factory=set)
 
 
 class Feed:
-    def __init__(self, plan: FeedPlan, start: Position, resources: Resources) -> None:
-        source, schedule = plan.source, plan.schedule
+    def __init__(self, plan: FeedPlan, start: State, resources: Resources) -> None:
         self._plan = plan
-        self._window = min(
-            WINDOW_A_MEMBER * plan.members, resources.budget.limit // _MOST_OF_BUDGET
-        )
-        self._kept: deque[_Kept] = deque()
-        self._steps: dict[tuple[int, int], tuple[_Kept, int]] = {}
-        self._produced = 0
-        self._wanted, self._changed = asyncio.Event(), asyncio.Event()
+        self._resources = resources
+        self._most_bytes = max(resources.budget.limit // _MOST_OF_BUDGET, 1)
+        self._tail_bytes = min(_TAIL_BYTES, self._most_bytes) if plan.members > 1 else 0
+        self._ahead: deque[_Kept] = deque()  # blocks that some member has yet to take
+        self._tail: deque[_Kept] = deque()
+        self._in_tail = self._steps_cut = self._bytes_cut = 0
+        self._steps: dict[State, tuple[_Kept, int]] = {}
+        self._head = start  # where the next block will begin
+        self._is_wanted = False
+        self._wanted, self._changed = Signal(), Signal()
         self.failure: Error | None = None
-        self.head = start[:2]  # where the next block will begin
-        self.followers: set[Follower] = set()
-        with ExitStack() as cleanup:
-            buffer_memory = Allowance(resources.budget, "the shuffle buffer")
-            cleanup.callback(buffer_memory.close)
-            self._memory = Allowance(
-                resources.budget, "ordered records", _BLOCKS_FLOOR, keep_peak=True
-            )
-            cleanup.callback(self._memory.close)
-            files = schedule.order.reading_plan(start, schedule.end_epoch)
-            self.pool = ReaderPool(source, files, plan.parallelism, schedule.order.lanes, resources)
-            cleanup.callback(self.pool.close)
-            sequencer = Sequencer(
-                source, schedule, start, self.pool.take, buffer_memory, self._memory
-            )
-            self._cleanup = cleanup.pop_all()
-        self._task = asyncio.create_task(self._produce(sequencer, resources))
-        self.buffer_memory = buffer_memory
+        self.followers = 0
 
-    def can_serve(self, position: Position) -> bool:
-        return position[:2] in self._steps or position[:2] == self.head
+        indexes = sum(source.index.nbytes for source in plan.sources if source.index)
+        self.memory = Allowance(resources.budget, "the shuffle buffer", keep_peak=True)
+        self._index_memory = Allowance(
+            resources.budget, "the index", indexes, remedy="use num_shards"
+        )
+        share = 1 / max(sum(bool(source.parallelism) for source in plan.sources), 1)
+        self._readers = [
+            SourceReader(number, source, share, self.memory, resources)
+            for number, source in enumerate(plan.sources)
+        ]
+        self._scope = resources.tasks.start(partial(self._produce, start))
 
-    def has_recently_passed(self, position: Position) -> bool:
+    @property
+    def on_storage(self) -> bool:
+        return any(reader.on_storage for reader in self._readers)
+
+    def lead(self, state: State) -> int | None:
+        """The steps that it has cut from this state on. None if it cannot serve that."""
+        if found := self._steps.get(state):
+            return self._steps_cut - found[0].steps_before - found[1]
+        return 0 if state == self._head else None
+
+    def is_near(self, state: State) -> bool:
         """Far enough from the window's edge that joining will not end in starting over."""
-        found = self._steps.get(position[:2])
-        return found is not None and self._produced - found[0].produced_before <= self._window // 2
+        found = self._steps.get(state)
+        return found is None or self._depth(found[0]) <= 3 / 4
 
-    async def take(self, follower: "Follower") -> tuple[Block, int] | None:
-        """The block with the follower's next step and that step's index; None if it is gone."""
-        while (found := self._steps.get(follower.position[:2])) is None:
+    async def take(self, state: State, member: Hashable) -> tuple[Block, int] | None:
+        """The block with the step after `state`, and that step's index; None if it is gone."""
+        while (found := self._steps.get(state)) is None:
             if self.failure:
-                raise self.failure
-            if follower.position[:2] != self.head:
+                raise self.failure.copy()
+            if state != self._head:
                 return None
-            self._wanted.set()
+            self._want()
             await self._changed.wait()
         kept, index = found
-        kept.seen_by.add(follower.member)
-        follower.position = kept.block.steps[-1].after
-        if kept is self._kept[-1]:
-            self._wanted.set()  # one block is prepared ahead of the leader
-        self._forget_old_blocks()
-        return kept.block, index
-
-    async def _produce(self, sequencer: Sequencer, resources: Resources) -> None:
-        blocks, ended = sequencer.blocks(), False
-        try:
-            while not ended:
-                item = await resources.compute.run(next, blocks)
-                if isinstance(item, Block):
-                    last = item.steps[-1]
-                    ended = bool(last.failure) or self._plan.schedule.is_over(last.after)
-                    self.pool.resume_readers()
-                    self._publish(item)
-                    await self._wanted.wait()
-                else:
-                    await self.pool.wait_for(item)
-        except asyncio.CancelledError:
-            pass  # a cancelled task would keep this frame, and with it the shuffle buffer
-        except Exception as failure:
-            self.failure = reportable(failure)
-            self._changed.set()
-
-    def _publish(self, block: Block) -> None:
-        kept = _Kept(block, self._produced)
-        self._kept.append(kept)
-        self._steps |= {step.before[:2]: (kept, index) for index, step in enumerate(block.steps)}
-        self._produced += block.nbytes
-        self.head = block.steps[-1].after[:2]
-        self.failure = block.steps[-1].failure
-        self._forget_old_blocks()
-        self._wanted.clear()
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def _forget_old_blocks(self) -> None:
-        while self._kept:
-            kept = self._kept[0]
-            too_old = self._produced - kept.produced_before > self._window
-            if not (too_old and len(self._kept) > _FEWEST_BLOCKS) and self._is_needed(kept):
-                return
-            self._kept.popleft()
-            self._memory.release(id(kept.block))
-            for step in kept.block.steps:
-                del self._steps[step.before[:2]]
-
-    def _is_needed(self, kept: _Kept) -> bool:
-        first, last = kept.block.steps[0].before[:2], kept.block.steps[-1].before[:2]
-        return len(kept.seen_by) < self._plan.members or any(
-            first <= follower.position[:2] <= last for follower in self.followers
-        )
+        block = kept.block
+        kept.seen_by.add(member)
+        if self._ahead and kept is self._ahead[-1]:
+            self._want()  # one block is prepared ahead of the leader
+        self._retire_blocks()
+        return block, index
 
     def close(self) -> None:
-        self._task.cancel()
-        self._cleanup.close()
-        self._kept.clear()
+        self._scope.cancel()
+        for reader in self._readers:
+            reader.close()
+        self.memory.close()
+        self._index_memory.close()
+        self._ahead.clear()
+        self._tail.clear()
         self._steps.clear()
+
+    def _want(self) -> None:
+        self._is_wanted = True
+        self._wanted.notify()
+
+    async def _produce(self, start: State) -> None:
+        plan = self._plan
+        cutter = Cutter(plan.schedule, start, plan.sources[0].source.limits, self.memory)
+        blocks = cutter.blocks(plan.course.events(start, self._readers))
+        try:
+            while True:
+                item = await self._resources.compute.run(next, blocks)
+                await checkpoint_if_cancelled()  # once closed, it must begin no reader
+                for reader in self._readers:
+                    reader.resume()
+                if isinstance(item, Block):
+                    self._publish(item)
+                    if item.steps[-1].is_last:
+                        return
+                    del item
+                    while not self._is_wanted:
+                        await self._wanted.wait()
+                elif item:
+                    await item.until()
+        except Exception as failure:
+            self.failure = reportable(failure)
+            self._changed.notify()
+
+    def _publish(self, block: Block) -> None:
+        kept = _Kept(block, self._steps_cut, self._bytes_cut)
+        self._ahead.append(kept)
+        self._steps |= {step.before: (kept, index) for index, step in enumerate(block.steps)}
+        self._steps_cut += len(block.steps)
+        self._bytes_cut += block.nbytes
+        self._head, self.failure = block.steps[-1].after, block.steps[-1].failure
+        self._is_wanted = False
+        self._retire_blocks()
+        self._changed.notify()
+
+    def _retire_blocks(self) -> None:
+        while self._ahead and not self._is_awaited(self._ahead[0]):
+            self._tail.append(kept := self._ahead.popleft())
+            if self._tail_bytes and self._can_be_fetched_again(kept.block):
+                kept.block = kept.block.without_bytes(self.memory)
+            self._in_tail += kept.block.nbytes
+        while self._tail and self._in_tail >= self._tail_bytes:
+            block = self._tail.popleft().block
+            self._in_tail -= block.nbytes
+            for step in block.steps:
+                del self._steps[step.before]
+
+    def _is_awaited(self, kept: _Kept) -> bool:
+        return len(kept.seen_by) < self._plan.members and (
+            self._depth(kept) <= 1 or len(self._ahead) <= _FEWEST_BLOCKS
+        )
+
+    def _depth(self, kept: _Kept) -> float:
+        """How far behind it is, where 1 is the window's edge."""
+        size, steps = self._bytes_cut - kept.bytes_before, self._steps_cut - kept.steps_before
+        within_either = min(size / (_WINDOW_A_MEMBER * self._plan.members), steps / _WINDOW_STEPS)
+        return max(within_either, size / self._most_bytes)
+
+    def _can_be_fetched_again(self, block: Block) -> bool:
+        """Whether it holds large records, as from an object store, that a request each will get."""
+        is_large = block.nbytes > len(block.references) * (LARGE_RECORD + ROW_BYTES)
+        return is_large and all(reader.is_plain for reader in self._readers)
 
 
 class Follower:
@@ -160,55 +196,60 @@ class Follower:
     def __init__(
         self,
         plan: FeedPlan,
-        start: Position,
+        start: State,
         member: Hashable,
         feeds: dict[Hashable, list[Feed]],
         resources: Resources,
     ) -> None:
-        self.position = start
-        self.member = member
         self._plan = plan
+        self._state = start
+        self._member = member
         self._feeds = feeds
         self._resources = resources
         self._group = plan.sharing_key or object()
         self._feed: Feed | None = None
-        self._waited_before = 0.0
 
     @property
-    def waited_on_storage(self) -> float:
-        return self._waited_before + (self._feed.pool.waiting_on_storage if self._feed else 0)
+    def on_storage(self) -> bool:
+        return self._feed is not None and self._feed.on_storage
 
     async def next_block(self) -> tuple[Block, int]:
-        while (taken := await self._best_feed().take(self)) is None:
-            pass
-        return taken
+        """A block, and the index of the first step in it that comes next."""
+        while True:
+            await checkpoint_if_cancelled()  # once it has left, it must join no feed
+            if taken := await self._join(self._best_feed()).take(self._state, self._member):
+                self._state = taken[0].steps[-1].after
+                return taken
 
     def leave(self) -> None:
         if feed := self._feed:
-            self._waited_before, self._feed = self.waited_on_storage, None
-            feed.followers.remove(self)
+            self._feed = None
+            feed.followers -= 1
             if not feed.followers:
                 feed.close()
                 self._feeds[self._group].remove(feed)
                 if not self._feeds[self._group]:
                     del self._feeds[self._group]
 
-    def _best_feed(self) -> Feed:
-        """Prefer the feed that is furthest on, so that a group which has split joins up again."""
-        own = self._feed if self._feed and self._feed.can_serve(self.position) else None
-        candidates = [
-            feed
-            for feed in self._feeds.get(self._group, [])
-            if not feed.failure  # whoever comes after an outage deserves a fresh try
-            and (feed.has_recently_passed if own else feed.can_serve)(self.position)
-        ]
-        best = max([own, *candidates] if own else candidates, key=lambda f: f.head, default=None)
-        if best is None or best is not self._feed:
+    def _best_feed(self) -> Feed | None:
+        """The one that is furthest on, or else oldest, so that a group which has split rejoins."""
+        own, state = self._feed, self._state
+        is_served = own is not None and own.lead(state) is not None
+        leads = {}
+        for feed in self._feeds.get(self._group, []):
+            # Whoever comes after an outage deserves a fresh try.
+            is_inviting = not feed.failure and (not is_served or feed.is_near(state))
+            if (feed is own or is_inviting) and (lead := feed.lead(state)) is not None:
+                leads[feed] = lead
+        return max(leads, key=leads.__getitem__, default=None)
+
+    def _join(self, feed: Feed | None) -> Feed:
+        """Given None, it starts one."""
+        if feed is None or feed is not self._feed:
             self.leave()
-            if best is None:
-                best = Feed(self._plan, self.position, self._resources)
-                self._feeds.setdefault(self._group, []).append(best)
-            self._feed = best
-            self._waited_before -= best.pool.waiting_on_storage
-            best.followers.add(self)
-        return best
+            if feed is None:
+                feed = Feed(self._plan, self._state, self._resources)
+                self._feeds.setdefault(self._group, []).append(feed)
+            self._feed = feed
+            feed.followers += 1
+        return feed

@@ -1,14 +1,28 @@
-"""The work that one thread does in one go: a rank's slices of a few steps, parsed and rendered."""
+"""The work that one thread does in one go: a rank's slices of a few steps, made into messages."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from pipeline.messages.base import Render
-from pipeline.ordering.block import Block, Step
-from pipeline.runtime.errors import Error, quoted, reportable
+from pipeline.native.jit import Ints, Table
+from pipeline.ordering.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
+from pipeline.ordering.steps import Block, Step
+from pipeline.parsing.columns import Column
+from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.memory import Meter
+from pipeline.streaming.fetch import Changed, Fetch
 from pipeline.streaming.plan import StreamPlan
-from pipeline.tensors.records import Unparsable
+from pipeline.tensors.records import Records, Unparsable
+from pipeline.tensors.types import Features
+
+
+class Skipped(NamedTuple):
+    error: Error
+    source: int
+    epoch: int
 
 
 @dataclass(slots=True)
@@ -20,49 +34,101 @@ class Outcome:
     wanted: bool
     body: Any = None
     size: int = 0
-    unparsable: list[Error] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
     failure: Error | None = None
 
 
-def run_job(
-    plan: StreamPlan, block: Block, outcomes: list[Outcome], render: Render, meter: Meter
-) -> None:
-    for outcome in outcomes:
-        if outcome.wanted:
+class _Slice(NamedTuple):
+    records: Table  # each once
+    pieces: Table  # as the units have them, so that a record which is cut may come again
+    owners: Ints | None  # each piece's record, unless they are the same
+    splits: Ints | None
+
+
+class Job:
+    def __init__(
+        self, plan: StreamPlan, block: Block, outcomes: list[Outcome], render: Render, meter: Meter
+    ) -> None:
+        self._plan = plan
+        self._block = block
+        self._wanted = [outcome for outcome in outcomes if outcome.wanted]
+        self._render = render
+        self._meter = meter
+        self.looks_for_absent_keys = False
+        self.absent: Sequence[Column] = ()  # those whose key the first batch lacks
+
+    def run(self) -> bool:
+        """Whether it is done. If not, call `fetch.read_rest`, and then `finish`."""
+        self._slices = [self._slice(outcome.step) for outcome in self._wanted]
+        references = np.concatenate([each.records for each in self._slices])
+        self.fetch = Fetch(references, self._plan.feed.sources, self._meter.charge)
+        if is_at_hand := self.fetch.read_cached():
+            self.finish()
+        return is_at_hand
+
+    def finish(self) -> None:
+        """Raises Changed. Any other failure is its step's."""
+        start = 0
+        for outcome, own in zip(self._wanted, self._slices, strict=True):
             try:
-                _parse_step(plan, block, outcome, render, meter)
+                self._make_batch(outcome, own, *self.fetch.records(start, start + len(own.records)))
+            except Changed:
+                raise
             except Exception as failure:
                 outcome.failure = reportable(failure)
                 return
+            start += len(own.records)
 
+    def _slice(self, step: Step) -> _Slice:
+        options = self._plan.options
+        pieces, splits = self._block.units(*step.slice_of(options.rank, options.world_size))
+        if not self._plan.packer or not pieces[:, FIRST].any():
+            return _Slice(pieces, pieces, None, splits)
+        places = pieces[:, [NUMBER, FILE, EPOCH, SOURCE]]
+        order = np.lexsort(places.T)
+        is_new = np.diff(places[order], axis=0, prepend=-1).any(axis=1)
+        owners = np.empty(len(pieces), np.int64)
+        owners[order] = np.cumsum(is_new) - 1
+        return _Slice(pieces[order[is_new]], pieces, owners, splits)
 
-def _parse_step(
-    plan: StreamPlan, block: Block, outcome: Outcome, render: Render, meter: Meter
-) -> None:
-    options = plan.options
-    start, stop = outcome.step.rows_of(options.rank, options.world_size)
-    records, rows = block.records(start, stop), list[int]()
-    while True:
-        meter.batch = 0
-        try:
-            features, outcome.size = plan.parser.parse(records, meter)
-            break
-        except Unparsable as unparsable:
-            faults = unparsable.faults
-        rows = rows or list(range(start, stop))
-        for index in sorted(faults)[: options.max_errors + 1]:
-            error = _located(faults[index], plan, block, rows[index])
+    def _make_batch(
+        self, outcome: Outcome, own: _Slice, records: Records, faults: dict[int, Error]
+    ) -> None:
+        plan, rows = self._plan, np.arange(len(records))
+        if plan.is_random and plan.extras:
+            records = replace(records, seeds=plan.extras.seeds(own.records))
+        if self.looks_for_absent_keys:
+            self.looks_for_absent_keys, self.absent = False, plan.absent_from(records)
+        while True:
+            if faults:
+                self._skip(outcome, own.records[rows], faults)
+                records, rows = records.without(faults), np.delete(rows, list(faults))
+            self._meter.batch = 0
+            try:
+                features, outcome.size = plan.parser.parse(records, self._meter)
+                break
+            except Unparsable as unparsable:
+                faults = dict(unparsable.faults)
+        if plan.extras and plan.extras.names:
+            loose = features.loose | plan.extras.outputs(own.records[rows])
+            features = Features(loose, features.slabs, (*features.names, *plan.extras.names))
+        if plan.packer:
+            splits = np.zeros(1, np.int64) if own.splits is None else own.splits
+            places = np.full(len(own.records), -1)
+            places[rows] = np.arange(len(rows))
+            owners = places if own.owners is None else places[own.owners]
+            features = plan.packer.pack(features, own.pieces, owners, splits, self._meter)
+            outcome.size = len(splits) - 1
+        outcome.body = self._render(features, self._meter)
+
+    def _skip(self, outcome: Outcome, references: Table, faults: dict[int, Error]) -> None:
+        options = self._plan.options
+        for row in sorted(faults)[: options.max_errors + 1]:
+            columns = [SOURCE, EPOCH, FILE, NUMBER, OFFSET, FIRST]
+            source, epoch, file, number, offset, first = references[row, columns].tolist()
+            own = self._plan.feed.sources[source]
+            error = faults[row].at(own.source.files[file].path, number, offset).within(own.name)
             if options.on_error == "fail":
                 raise error
-            outcome.unparsable.append(error)
-        records = records.without(faults)
-        rows = [row for index, row in enumerate(rows) if index not in faults]
-    meter.total += int(records.bounds[-1])  # the body may point into the records
-    outcome.body = render(features, meter)
-
-
-def _located(fault: Error, plan: StreamPlan, block: Block, row: int) -> Error:
-    file, offset, number = block.origin(row)
-    path = plan.feed.source.files[file].path
-    message = f"{quoted(path)}, record {number} at offset {offset}: {fault.message}"
-    return type(fault)(message, file=path, record=number, offset=offset, **fault.details)
+            if not first:  # a record that is cut counts once, where it begins
+                outcome.skipped.append(Skipped(error, source, epoch))

@@ -1,28 +1,32 @@
-"""One response's batches: parsed in parallel, and handed over in order."""
+"""One response's batches: made in parallel, and handed over in order."""
 
-import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
 
 from pipeline.messages.base import Render
-from pipeline.ordering.block import Block
-from pipeline.ordering.steps import log_skipped, too_many_errors
-from pipeline.runtime.activity import Stopwatch
+from pipeline.ordering.events import End
+from pipeline.ordering.steps import Block, log_skipped, too_many_errors
+from pipeline.runtime.activity import CAUSES
 from pipeline.runtime.errors import Error, reportable
-from pipeline.runtime.limits import MIB
+from pipeline.runtime.limits import KIB, MIB
 from pipeline.runtime.memory import Allowance, Meter
 from pipeline.runtime.resources import Resources
+from pipeline.runtime.tasks import Signal
 from pipeline.streaming.feed import Follower
-from pipeline.streaming.job import Outcome, run_job
+from pipeline.streaming.fetch import Changed
+from pipeline.streaming.job import Job, Outcome
 from pipeline.streaming.plan import StreamPlan
 
-_JOB_BYTES = 4 * MIB
-_BYTES_AHEAD = 48 * MIB
+_JOB_BYTES = 8 * MIB
 _MOST_STEPS_A_JOB = 256
-_MEMORY_FLOOR = 4 * MIB
+_SHARE_OF_FREE_MEMORY = 8
+_MEMORY_FLOOR = 256 * KIB
 
 
 @dataclass(slots=True)
@@ -31,10 +35,13 @@ class Batch:
     body: Any  # the features, rendered
 
 
-class _Job(NamedTuple):
-    done: asyncio.Future[None]
+@dataclass(slots=True)
+class _Pending:
     outcomes: list[Outcome]
     meter: Meter
+    is_done: bool = False
+    on_storage: bool = False
+    failure: Error | None = None
 
 
 class Stream:
@@ -53,26 +60,40 @@ class Stream:
         self._follower = follower
         self._render = render
         self._resources = resources
-        self._memory = Allowance(resources.budget, "parsed batches", _MEMORY_FLOOR, keep_peak=True)
-        self._jobs: deque[_Job] = deque()
-        self._ready, self._room = asyncio.Event(), asyncio.Event()
+        self._memory = Allowance(
+            resources.budget, "batches", _MEMORY_FLOOR, keep_peak=True, remedy="lower batch_size"
+        )
+        self._pending: deque[_Pending] = deque()
+        self._handed_over: Meter | None = None  # stays charged until the consumer asks again
+        self._ready, self._room = Signal(), Signal()
         # Until a batch has been measured, one at a time.
         self._steps_a_job = self._most_jobs = 1
-        self._errors_by_epoch: Counter[int] = Counter()
-        self._position, self._next_index = plan.start, plan.first_index
-        self.reason = "exhausted" if plan.feed.schedule.is_over(plan.start) else None
+        self._is_awaited = self._has_parsed = False
+        self._errors: Counter[tuple[int, int]] = Counter()  # by source and epoch
+        self._warnings = list(plan.warnings)
+        self._state, self._next_index = plan.start, plan.first_index
+        self._end: End | None = None
+        self._too_long = self._truncated = 0
+        self.reason: str | None = None
         self.failure: Error | None = None
         self.batches = self.records = self.skipped = self.dropped = 0
         self.started = time.monotonic()
-        self._waiting, self._waited_on_storage = Stopwatch(), 0.0
-        self._wait_began: tuple[float, float] | None = None
-        self._pump = asyncio.create_task(self._run_until_closed())
-        self._pump.add_done_callback(lambda _: self._ready.set())
+        self.waited = dict.fromkeys(CAUSES, 0.0)
+        self._scope = resources.tasks.start(self._pump)
+
+    @property
+    def waiting_for(self) -> str:
+        if not self._is_awaited:
+            return "client"
+        on_storage = self._pending[0].on_storage if self._pending else self._follower.on_storage
+        return "storage" if on_storage else "parsing"
 
     async def next(self) -> list[Batch]:
         """The next few batches, or none at the end. A failure is raised in its place in order."""
         batches: list[Batch] = []
+        self._release()
         while not batches and not self.reason:
+            self._release()
             job = await self._next_job()
             try:
                 for outcome in job.outcomes:
@@ -85,86 +106,69 @@ class Stream:
 
     def cursor(self) -> str:
         """Continues after all that `next` has returned."""
-        return self.plan.cursors.write(self._position, self._next_index)
+        return self.plan.cursors.write(self._state, self._next_index)
 
     def end_fields(self) -> dict[str, Any]:
-        counts = {
-            name: getattr(self, name) for name in ("batches", "records", "skipped", "dropped")
-        }
-        return {"type": "end", "reason": self.reason, "cursor": self.cursor(), **counts}
-
-    def waited(self) -> dict[str, float]:
-        """The stream's life, in seconds, by what it was waiting for."""
-        upstream = self._waiting.seconds
-        client = max(time.monotonic() - self.started - upstream, 0)
-        storage = self._storage_seconds()
-        return {"storage": storage, "parsing": max(upstream - storage, 0), "client": client}
+        fields: dict[str, Any] = {"type": "end", "reason": self.reason, "cursor": self.cursor()}
+        for name in ("batches", "records", "skipped", "dropped"):
+            fields[name] = getattr(self, name)
+        if self._end and self._end.source is not None:
+            fields["source"] = self._end.source
+        if self.plan.options.pack or self.plan.options.batch_by_length:
+            fields |= {"too_long": self._too_long, "truncated": self._truncated}
+        return fields | ({"warnings": self._warnings} if self._warnings else {})
 
     def fail(self, error: Error) -> None:
         """End the stream now, with whatever is still queued left undelivered."""
         self.failure = self.failure or error
-        self._ready.set()
+        self._ready.notify()
 
     def close(self) -> None:
-        self._pump.cancel()
-        for job in self._jobs:
-            job.done.cancel()
-        self._jobs.clear()
+        self._scope.cancel()
+        self._pending.clear()
         self._follower.leave()
         self._memory.close()
         self._on_close(self)
 
-    def _storage_seconds(self) -> float:
-        """With the current wait, or a store that hangs would look like slow parsing."""
-        if self._wait_began is None:
-            return self._waited_on_storage
-        storage, waited = self._wait_began
-        return self._waited_on_storage + min(
-            self._follower.waited_on_storage - storage, self._waiting.seconds - waited
-        )
+    def _release(self) -> None:
+        if self._handed_over:
+            self._handed_over.release()
+            self._handed_over = None
+            self._room.notify()
 
-    async def _next_job(self) -> _Job:
-        self._waited_on_storage = self._storage_seconds()  # of a wait that was cancelled
-        self._wait_began = self._follower.waited_on_storage, self._waiting.seconds
-        with self._waiting:
-            while not self.failure and not (self._jobs and self._jobs[0].done.done()):
-                if not self._jobs and self._pump.done():
-                    self.failure = self._pump.result() or reportable(AssertionError())
-                    break
-                self._ready.clear()
+    async def _next_job(self) -> _Pending:
+        self._is_awaited = True
+        try:
+            while not self.failure and not (self._pending and self._pending[0].is_done):
                 await self._ready.wait()
-        self._waited_on_storage, self._wait_began = self._storage_seconds(), None
+        finally:
+            self._is_awaited = False
+        self.failure = self.failure or self._pending[0].failure
         if self.failure:
             raise self.failure.copy()
-        self._room.set()
-        return self._jobs.popleft()
+        self._handed_over = self._pending[0].meter
+        return self._pending.popleft()
 
     def _account(self, outcome: Outcome) -> list[Batch]:
-        step, options, totals = outcome.step, self.plan.options, self._resources.totals
-        if step.skipped or outcome.unparsable:
-            for error in outcome.unparsable:
-                log_skipped(error)
-            epochs = step.skipped + [step.epoch] * len(outcome.unparsable)
-            self.skipped += len(epochs)
-            totals.skipped += len(epochs)
-            self._errors_by_epoch.update(epochs)
-            [(epoch, errors)] = self._errors_by_epoch.most_common(1)
-            if errors > options.max_errors:
-                raise too_many_errors(options.max_errors, epoch)
-            for past in [past for past in self._errors_by_epoch if past < step.epoch]:
-                del self._errors_by_epoch[past]
+        step = outcome.step
+        if step.skipped or outcome.skipped:
+            self._count_skips(outcome)
         if failure := step.failure or outcome.failure:
-            raise failure
+            raise failure.copy()
         self.dropped += step.dropped
-        self._position, self._next_index = step.after, outcome.index + (step.stop > step.start)
-        if self.plan.feed.schedule.is_over(step.after):
-            self.reason = "exhausted"
+        self._too_long += step.too_long.records
+        self._truncated += step.too_long.tokens
+        self._state, self._next_index = step.after, outcome.index + (step.stop > step.start)
+        if end := step.end:
+            self._end, self.reason = end, end.reason
+            if end.was_empty:
+                self._warnings.append(self.plan.no_records())
         if not outcome.wanted:
             return []
         self.batches += 1
         self.records += outcome.size
-        totals.records += outcome.size
-        if self.batches == options.max_batches:
+        self._resources.totals.records += outcome.size
+        if self.batches == self.plan.options.max_batches:
             self.reason = self.reason or "max_batches"
         fields = {
             "type": "batch",
@@ -174,59 +178,96 @@ class Stream:
             "cursor": self.cursor(),
             "skipped": self.skipped,
         }
+        if self.plan.edition:
+            fields["edition"] = self.plan.edition
+        if self._warnings:
+            fields["warnings"], self._warnings = self._warnings, []
         return [Batch(fields, outcome.body)]
 
-    def _adapt(self, job: _Job) -> None:
-        """Size the coming jobs by what this one took, and give its memory back."""
+    def _count_skips(self, outcome: Outcome) -> None:
+        for skipped in outcome.skipped:
+            log_skipped(skipped.error)
+        places = outcome.step.skipped + [(each.source, each.epoch) for each in outcome.skipped]
+        self.skipped += len(places)
+        self._resources.totals.skipped += len(places)
+        max_errors = self.plan.options.max_errors
+        for source, epoch in places:
+            self._errors[source, epoch] += 1
+            self._errors.pop((source, epoch - 2), None)
+            if self._errors[source, epoch] > max_errors:
+                raise too_many_errors(max_errors, epoch)
+
+    def _adapt(self, job: _Pending) -> None:
+        """Size the coming jobs by what this one took: one for each thread, as memory allows."""
         if parsed := sum(outcome.wanted for outcome in job.outcomes):
             size = job.meter.total + 1
-            self._steps_a_job = max(1, min(_JOB_BYTES * parsed // size, _MOST_STEPS_A_JOB))
-            self._most_jobs = max(1, min(_BYTES_AHEAD // size, self._resources.compute.size + 1))
-        job.meter.release()
+            room = (self._resources.budget.free + self._memory.reserved) // _SHARE_OF_FREE_MEMORY
+            # A job's ranks keep the threads busy together. Two more are being sent and waiting.
+            useful = -(-self._resources.compute.size // self.plan.feed.members) + 2
+            steps = min(_JOB_BYTES, room // useful) * parsed // size
+            self._steps_a_job = max(1, min(steps, _MOST_STEPS_A_JOB))
+            self._most_jobs = max(1, min(room * parsed // (size * self._steps_a_job), useful))
+            self._room.notify()
 
-    async def _run_until_closed(self) -> Error | None:
-        """Never raises, since the task would then keep its frames, and the records in them."""
-        try:
-            await self._run_jobs()
-        except asyncio.CancelledError:
-            pass
-        except Exception as failure:
-            return reportable(failure)
-        return None
+    async def _pump(self) -> None:
+        async with anyio.create_task_group() as jobs:
+            try:
+                await self._start_jobs(jobs)
+            except Exception as failure:
+                self._pending.append(_Pending([], self._meter(), True, failure=reportable(failure)))
+                self._ready.notify()
+        self._follower.leave()
 
-    async def _run_jobs(self) -> None:
+    async def _start_jobs(self, jobs: TaskGroup) -> None:
         plan, options = self.plan, self.plan.options
-        passed, wanted, ended = 0, 0, bool(self.reason)
+        passed, wanted, ended = 0, 0, False
         while not ended:
             block, first = await self._follower.next_block()
             outcomes: list[Outcome] = []
             parsing = 0
             for step in block.steps[first:]:
-                mine = (
-                    step.stop > step.start and passed % options.step_stride == options.step_offset
-                )
+                is_turn = passed % options.step_stride == options.step_offset
+                mine = is_turn and step.stop > step.start
                 outcomes.append(Outcome(step, plan.first_index + passed, mine))
                 passed, wanted, parsing = passed + 1, wanted + mine, parsing + mine
-                ended = bool(step.failure) or plan.feed.schedule.is_over(step.after)
-                ended |= mine and wanted == options.max_batches
+                ended = step.is_last or (mine and wanted == options.max_batches)
                 if ended or parsing >= self._steps_a_job or step is block.steps[-1]:
-                    await self._submit(block, outcomes, parsing)
+                    while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
+                        await self._room.wait()
+                    self._start_job(jobs, block, outcomes, parsing)
                     outcomes, parsing = [], 0
                 if ended:
                     break
-        self._follower.leave()
 
-    async def _submit(self, block: Block, outcomes: list[Outcome], parsing: int) -> None:
-        while len(self._jobs) >= self._most_jobs:
-            self._room.clear()
-            await self._room.wait()
-        meter = Meter(self.plan.feed.source.limits, self._memory)
-        if parsing:
-            done = self._resources.compute.run(
-                run_job, self.plan, block, outcomes, self._render, meter
-            )
-        else:
-            done = asyncio.get_running_loop().create_future()
-            done.set_result(None)
-        done.add_done_callback(lambda _: self._ready.set())
-        self._jobs.append(_Job(done, outcomes, meter))
+    def _start_job(
+        self, jobs: TaskGroup, block: Block, outcomes: list[Outcome], parsing: int
+    ) -> None:
+        self._pending.append(pending := _Pending(outcomes, self._meter(), is_done=not parsing))
+        if not parsing:
+            self._ready.notify()
+            return
+        job = Job(self.plan, block, outcomes, self._render, pending.meter)
+        job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
+        jobs.start_soon(self._run_job, job, pending)
+
+    async def _run_job(self, job: Job, pending: _Pending) -> None:
+        resources = self._resources
+        try:
+            if not await resources.compute.run(job.run):
+                pending.on_storage = True
+                await job.fetch.read_rest(resources)
+                pending.on_storage = False
+                await resources.compute.run(job.finish)
+            resources.totals.bytes_read += job.fetch.bytes_read
+            if job.absent:
+                self._warnings += await self.plan.warn_of_absent(job.absent)
+        except Changed as changed:
+            pending.failure = changed.error()
+            await self.plan.catalog.indexer.forget(changed.file)
+        except Exception as failure:
+            pending.failure = reportable(failure)
+        pending.is_done = True
+        self._ready.notify()
+
+    def _meter(self) -> Meter:
+        return Meter(self.plan.catalog.limits, self._memory)

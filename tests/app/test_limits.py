@@ -261,7 +261,8 @@ def test_the_default_limits_refuse_before_allocating(default, path, body):
 
 
 def test_a_stream_that_does_not_fit_is_refused_and_the_others_go_on(tmp_path):
-    write_records(tmp_path / "large", [example(id=[n], pad=[bytes(100_000)]) for n in range(1200)])
+    records = [example(id=[n], pad=[bytes(100_000)]) for n in range(1200)]
+    write_records(tmp_path / "large", records, "GZIP")  # so that the buffer must hold their bytes
     with Server(tmp_path, "--memory-limit", "100MiB") as server:
         cap_memory(server, 300 << 20)
         options = {"features": {"id": "int64"}, "batch_size": 8}

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering import steps
-from pipeline.ordering.order import Order
+from pipeline.ordering.buffered import BufferedOrder
+from pipeline.ordering.draws import Draws
+from pipeline.ordering.positions import Turns
 from pipeline.reading import pool
 from tests.support.engine import add_jitter, drain, ids_of, stream, with_engine
 from tests.support.order import draw, epoch_order
@@ -103,14 +105,18 @@ def test_a_buffer_that_holds_everything_shuffles_uniformly(tmp_path):
     assert chi_square < 49.7  # exceeded once in 1,000 times at 23 degrees of freedom
 
 
+def order_of(files, seed, shift_ratio=0):
+    return BufferedOrder(0, Turns(files, 1, 16, 1), Draws(seed), None, print, shift_ratio)
+
+
 def test_neighbouring_seeds_and_epochs_share_no_draws():
     assert draw("buffer", 1, 0, 0, 2**62) != draw("buffer", 0, 1, 0, 2**62)
-    first, second = (Order(50, 1, 16, 1, seed) for seed in (0, 1))
+    first, second = (order_of(50, seed) for seed in (0, 1))
     assert first.file_order(1).tolist() != second.file_order(0).tolist()
 
 
 def test_the_shift_ratio_is_taken_as_typed():
-    plain, shifted = (Order(100, 1, 16, 1, 0, ratio).file_order(0) for ratio in (0, 0.29))
+    plain, shifted = (order_of(100, 0, ratio).file_order(0) for ratio in (0, 0.29))
     assert shifted[0] == plain[29]
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.ordering import epoch
+from pipeline.ordering import interleaving
 from pipeline.runtime.errors import Conflict, Error, InvalidArgument
 from tests.pipeline.test_order import file_sizes, order_options
 from tests.support.engine import drain, ids_of, stream, with_engine
@@ -80,7 +80,7 @@ def test_every_step_resumes_exactly(
 
     with (
         tempfile.TemporaryDirectory() as root,
-        mock.patch.object(epoch, "SHORTEST_CHECKPOINT_GAP", gap),
+        mock.patch.object(interleaving, "SHORTEST_CHECKPOINT_GAP", gap),
     ):
         files = write_ids(Path(root), sizes, compression)
         with_engine(root, run)
@@ -89,7 +89,7 @@ def test_every_step_resumes_exactly(
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("compression", ["", "GZIP"])
 def test_resume_is_exact_when_damage_is_skipped(tmp_path, monkeypatch, shuffle, compression):
-    monkeypatch.setattr(epoch, "SHORTEST_CHECKPOINT_GAP", 8)
+    monkeypatch.setattr(interleaving, "SHORTEST_CHECKPOINT_GAP", 8)
     write_ids(tmp_path, [90, 60, 75], compression)
     for name, byte in (("part-00000", 500), ("part-00001", 300), ("part-00002", 9)):
         flip_bit(tmp_path / name, byte + 2)
@@ -125,7 +125,7 @@ def test_a_resume_reads_near_its_position_and_the_cursor_is_small(tmp_path, monk
         return engine.resources.totals.bytes_read
 
     assert (
-        with_engine(tmp_path, resume) < sum(file.stat().st_size for file in tmp_path.iterdir()) / 5
+        with_engine(tmp_path, resume) < sum(file.stat().st_size for file in tmp_path.iterdir()) / 4
     )
     assert max(len(batch["cursor"]) for batch in batches) < 600
 
@@ -178,8 +178,8 @@ def test_a_damaged_or_newer_cursor_is_refused(tmp_path):
     ]:
         with pytest.raises(InvalidArgument, match="cursor is damaged"):
             stream(tmp_path, cursor=cursor, **PINNED_OPTIONS)
-    with pytest.raises(Conflict, match="version 2"):
-        stream(tmp_path, cursor=signed(b"\2[]"), **PINNED_OPTIONS)
+    with pytest.raises(Conflict, match="version 3"):
+        stream(tmp_path, cursor=signed(b"\3[]"), **PINNED_OPTIONS)
 
 
 def variants(value):

@@ -1,0 +1,48 @@
+"""What an order is given of a file: references, and the faults between them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pipeline.native.jit import Table
+from pipeline.ordering import reference_kernels
+from pipeline.ordering.reference_kernels import ADDRESS, COLUMNS
+from pipeline.runtime.errors import Error
+from pipeline.runtime.limits import KIB
+from pipeline.runtime.memory import Allowance, Hold
+
+
+def new_references(count: int) -> Table:
+    return np.empty((count, COLUMNS), np.int64)
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """Chosen records of one file, in stored order."""
+
+    references: Table
+    hold: Hold  # keeps their bytes at their addresses
+    framing: int  # stored bytes around each record
+    nbytes: int  # that were read to find them
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """A record that is damaged, or whose `where` value or length cannot be read."""
+
+    error: Error
+    hidden_from_skimming: bool = False
+    is_fatal: bool = False  # whatever `on_error` is
+    nbytes: int = KIB
+
+
+def relocated(references: Table, memory: Allowance, more_bytes: int = 0) -> Hold:
+    """Copy held records end to end, and point their references there."""
+    bounds = np.empty(len(references) + 1, np.int64)
+    reference_kernels.measure(references, bounds)
+    room: list[object] = []
+    hold = memory.hold(int(bounds[-1]) + more_bytes, room)
+    room.append(data := np.empty(bounds[-1] + 1, np.uint8))
+    reference_kernels.gather(references, bounds, data)
+    references[:, ADDRESS] = data.ctypes.data + bounds[:-1]
+    return hold
