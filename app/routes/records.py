@@ -2,6 +2,7 @@
 
 from contextlib import aclosing
 from functools import partial
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import Field
@@ -13,8 +14,8 @@ from app.sending import StreamResponse, Write
 from pipeline.catalog.peeking import record_lines
 from pipeline.engine import Engine
 from pipeline.messages.json_format import JsonFormat, plain_json
-from pipeline.options.base import Count, Positive
-from pipeline.options.stream import FileOptions
+from pipeline.options.base import Count, Positive, choice
+from pipeline.options.sources import ChoiceOptions
 from pipeline.runtime.errors import Unavailable
 
 router = APIRouter(prefix="/v1/records", tags=["files"])
@@ -22,14 +23,17 @@ router = APIRouter(prefix="/v1/records", tags=["files"])
 _LINES = {"description": "One record a line.", "content": {JsonFormat.stream_media_type: {}}}
 
 
-class RecordsOptions(FileOptions):
+class RecordsOptions(ChoiceOptions):
     limit: Positive = Field(10, description="The most records to give.")
     skip: Count = Field(0, description="Records to pass over first.")
+    on_error: Annotated[Literal["fail", "skip"], choice("fail", "skip")] = Field(
+        "fail", description="`skip` gives each damaged spot a line of its own, and goes on."
+    )
 
 
 async def _write_lines(engine: Engine, options: RecordsOptions, write: Write) -> None:
-    source = await engine.catalog.source(options.file_pattern, options.compression_type)
-    lines = record_lines(engine.catalog, source, options.skip, options.limit)
+    chosen, show_faults = await engine.catalog.choose(options), options.on_error == "skip"
+    lines = record_lines(engine.catalog, chosen, options.skip, options.limit, show_faults)
     async with aclosing(lines):
         async for piece in lines:
             if engine.stopping:
@@ -54,6 +58,7 @@ async def _write_lines(engine: Engine, options: RecordsOptions, write: Write) ->
 async def records(request: Request) -> Response:
     """Records as they are stored, decoded with no spec, each with its file and offset."""
     options = await read_options(RecordsOptions, request)
+    options.check_source()
     return StreamResponse(
         request,
         JsonFormat.stream_media_type,

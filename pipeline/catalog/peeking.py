@@ -1,15 +1,21 @@
 """Reads a run of records as they are stored, for people to look at."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import closing
 
-from pipeline.catalog.catalog import Catalog
+import numpy as np
+
+from pipeline.catalog.catalog import Catalog, nothing_chosen
+from pipeline.catalog.choice import Choice, Part
 from pipeline.messages.json_format import plain_json
-from pipeline.reading.items import Chunk
+from pipeline.native.jit import Ints
+from pipeline.reading.items import Chunk, Damage
 from pipeline.reading.scan import Scan
-from pipeline.reading.source import Source
+from pipeline.runtime.errors import Error
 from pipeline.runtime.limits import KIB
-from pipeline.runtime.memory import Allowance
+from pipeline.runtime.memory import Allowance, Meter
+from pipeline.runtime.warnings import Notice
+from pipeline.selection.sieve import Sieve
 from pipeline.survey.specless import contents_json
 
 _STORED_BYTES_A_PIECE = 256 * KIB
@@ -17,35 +23,151 @@ _GROWTH = 24  # a one-byte integer is eight in protobuf, eight in an array, and 
 
 
 async def record_lines(
-    catalog: Catalog, source: Source, skip: int, limit: int
+    catalog: Catalog, choice: Choice, skip: int, limit: int, show_faults: bool
 ) -> AsyncGenerator[bytes, None]:
-    """JSON lines, a few at a time. Damage on the way is raised. The caller closes it."""
-    resources, first = catalog.resources, 0
-    for count in catalog.known_counts(source):
-        if count is None or count > skip:
-            break
-        first, skip = first + 1, skip - count
+    """JSON lines, a few at a time. The caller closes it.
+
+    A fault on the way is raised or, with `show_faults`, takes a record's place and line.
+    """
+    source, resources = choice.source, catalog.resources
+    sieve = await catalog.sieve(choice.where, None, [source])
+    parts = await catalog.parts(choice, catalog.deadline())
+    parts = parts or [Part(file) for file in range(len(source.files))]
+    if sieve is None:
+        parts, skip = _after(parts, source.declared_counts or catalog.known_counts(source), skip)
     with (
-        Scan(source, resources, range(first, len(source.files)), lanes=1) as scan,
+        Scan(source, resources, [part.file for part in parts], lanes=1) as scan,
         closing(Allowance(resources.budget, "decoding a record")) as memory,
     ):
-        async for index, chunk in scan.chunks():
-            start, skip = min(skip, len(chunk)), max(skip - len(chunk), 0)
-            while start < len(chunk):
-                fitting = chunk.bounds.searchsorted(chunk.bounds[start] + _STORED_BYTES_A_PIECE)
-                stop = min(int(fitting), start + limit, len(chunk))
-                memory.claim(scan, _GROWTH * int(chunk.bounds[stop] - chunk.bounds[start]))
-                path = source.files[index].path
-                yield await resources.compute.run(_lines, path, chunk, range(start, stop))
-                start, limit = stop, limit - (stop - start)
-                if not limit:
+        page = _Page(skip, limit, show_faults, source.warnings)
+        for part in parts:
+            path = source.files[part.file].path
+            while item := (await anext(scan))[1]:
+                if isinstance(item, Error):
+                    raise item
+                if isinstance(item, Damage):
+                    if _harms(item, part) and (line := page.damage_line(path, item)):
+                        yield line
+                else:
+                    meter = Meter(source.limits, memory)
+                    found = await resources.compute.run(_Found, path, item, part, sieve, meter)
+                    for piece, size in found.pieces(page.take(found)):
+                        memory.claim(scan, _GROWTH * size)
+                        yield page.warned(await resources.compute.run(found.lines, piece))
+                    page.raise_fault(found)
+                    if part.stop is not None and item.first.number + len(item) >= part.stop:
+                        scan.abandon(part.file)
+                if not page.limit:
                     return
+    if choice.where and not page.passed:
+        raise nothing_chosen(choice.where)
 
 
-def _lines(path: str, chunk: Chunk, indexes: range) -> bytes:
-    lines = []
-    for index in indexes:
-        record, (offset, number) = chunk.record(index).tobytes(), chunk.place(index)
-        place = plain_json({"file": path, "record": number, "offset": offset, "size": len(record)})
-        lines.append(b"%b,%b\n" % (place[:-1], contents_json(record)[1:]))
-    return b"".join(lines)
+def _after(
+    parts: Sequence[Part], counts: Sequence[int | None], skip: int
+) -> tuple[Sequence[Part], int]:
+    """Less the first parts, as far as they are known to be skipped whole."""
+    for index, (file, first, stop) in enumerate(parts):
+        stop = counts[file] if stop is None else stop
+        if stop is None or stop - first > skip:
+            return parts[index:], skip
+        skip -= stop - first
+    return [], skip
+
+
+def _harms(damage: Damage, part: Part) -> bool:
+    is_before = damage.size and damage.number < part.first
+    return not is_before and (part.stop is None or damage.number < part.stop)
+
+
+class _Found:
+    """The records of a chunk that are chosen, or that cannot be judged."""
+
+    def __init__(
+        self, path: str, chunk: Chunk, part: Part, sieve: Sieve | None, meter: Meter
+    ) -> None:
+        self._path = path
+        self._chunk = chunk
+        numbers = chunk.first.number + np.arange(len(chunk))
+        marked = (numbers >= part.first) & (part.stop is None or numbers < part.stop)
+        self._faults: dict[int, Error] = {}
+        self.sound = np.ones(len(chunk), bool)
+        if sieve and marked.any():
+            chosen, _, self._faults = sieve.sift(chunk.records(), meter)
+            meter.release()
+            self.sound[list(self._faults)] = False
+            marked &= chosen | ~self.sound
+        self.indexes = np.flatnonzero(marked)
+
+    def fault(self, index: int) -> Error:
+        offset, number = self._chunk.place(index)
+        return self._faults[index].at(self._path, number, offset)
+
+    def pieces(self, indexes: Ints) -> list[tuple[Ints, int]]:
+        """Each with its stored bytes."""
+        sizes = np.diff(self._chunk.bounds)[indexes]
+        starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _STORED_BYTES_A_PIECE)) + 1
+        pieces = zip(np.split(indexes, starts), np.split(sizes, starts), strict=True)
+        return [(piece, int(own.sum())) for piece, own in pieces if len(piece)]
+
+    def lines(self, indexes: Ints) -> bytes:
+        return b"".join(map(self._line, indexes.tolist()))
+
+    def _line(self, index: int) -> bytes:
+        if index in self._faults:
+            return _fault_line(self._path, self.fault(index))
+        record, (offset, number) = self._chunk.record(index).tobytes(), self._chunk.place(index)
+        place = {"file": self._path, "record": number, "offset": offset, "size": len(record)}
+        return b"%b,%b\n" % (plain_json(place)[:-1], contents_json(record)[1:])
+
+
+class _Page:
+    """Counts off the lines to pass over, and those to give."""
+
+    def __init__(
+        self, skip: int, limit: int, show_faults: bool, warnings: Sequence[Notice]
+    ) -> None:
+        self.limit = limit
+        self.passed = 0
+        self._skip = skip
+        self._show_faults = show_faults
+        self._warnings = warnings
+
+    def take(self, found: _Found) -> Ints:
+        """Those to give, up to the first fault that is to be raised."""
+        faulty = np.flatnonzero(~found.sound[found.indexes])
+        count = len(found.indexes) if self._show_faults or not len(faulty) else int(faulty[0])
+        return found.indexes[self._advance(count)]
+
+    def raise_fault(self, found: _Found) -> None:
+        """Unless the page is full before it."""
+        faulty = found.indexes[~found.sound[found.indexes]]
+        if len(faulty) and self.limit and not self._show_faults:
+            raise found.fault(int(faulty[0]))
+
+    def damage_line(self, path: str, damage: Damage) -> bytes | None:
+        if not (self._show_faults and damage.skippable):
+            raise damage.error
+        given = self._advance(1)
+        return self.warned(_fault_line(path, damage.error)) if given.start < given.stop else None
+
+    def warned(self, lines: bytes) -> bytes:
+        """The first line of all carries the warnings."""
+        warnings, self._warnings = self._warnings, ()
+        if not warnings:
+            return lines
+        first, _, rest = lines.partition(b"}\n")
+        return b'%b,"warnings":%b}\n%b' % (first, plain_json(list(warnings)), rest)
+
+    def _advance(self, count: int) -> slice:
+        """Which of the next so many to give."""
+        start = min(max(self._skip - self.passed, 0), count)
+        stop = min(start + self.limit, count)
+        self.passed += count
+        self.limit -= stop - start
+        return slice(start, stop)
+
+
+def _fault_line(path: str, error: Error) -> bytes:
+    place = {name: error.details.get(name) for name in ("record", "offset")}
+    return plain_json({"file": path, **place, "error": error.as_json()}) + b"\n"

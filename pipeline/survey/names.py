@@ -1,6 +1,7 @@
 """Chooses features by the names in a list, which may hold `*`."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 
 
@@ -8,16 +9,18 @@ def matching(wanted: str, names: Collection[str]) -> list[str]:
     """The name itself if it is there; otherwise those that it fits, `*` standing for any text."""
     if wanted in names:
         return [wanted]
-    pieces = wanted.split("*")
-    return [name for name in names if _fits(name, pieces)] if len(pieces) > 1 else []
+    if "*" not in wanted:
+        return []
+    first, *middle, last = re.split(r"\*+", wanted)
+    return [name for name in names if _fits(name, first, middle, last)]
 
 
-def _fits(name: str, pieces: list[str]) -> bool:
-    first, *middle, last = pieces
+def _fits(name: str, first: str, middle: list[str], last: str) -> bool:
+    """Piece by piece, since a regular expression could take exponential time."""
     at, end = len(first), len(name) - len(last)
     if at > end or not (name.startswith(first) and name.endswith(last)):
         return False
-    for piece in filter(None, middle):
+    for piece in middle:
         if (found := name.find(piece, at, end)) < 0:
             return False
         at = found + len(piece)

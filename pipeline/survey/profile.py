@@ -100,7 +100,8 @@ class Profile(Census):
         start, scale = (
             (first, 1) if is_exact else (first + size, (1 << 32) / max(row[at.CHANCE], 1))
         )
-        counts = self._slots[start : start + size, at.COUNT]
+        slots = self._slots[start : start + size]
+        counts = slots[:, at.COUNT] * (slots[:, at.SIZE] <= at.LONGEST_STRING)
         least = max(np.sort(counts)[-COMMONEST], 1 if is_exact else _LEAST_DRAWS)
         common = sorted(
             (-int(counts[slot]), self._string(start + slot))

@@ -27,7 +27,7 @@ PAIRS, RISES, FALLS, ALONE, LEAST_MARK, MOST_MARK = range(11, 17)
 DIGITS, ROW = 17, 17 + 64
 INTEGER_DIGIT_BITS, FLOAT_DIGIT_BITS, FLOAT_POINT = 22, 4, 150
 
-# A slot. Its string lies at LONGEST_STRING times its number.
+# A slot. The start of its string lies at LONGEST_STRING times its number.
 FINGERPRINT, COUNT, SIZE, SLOT = range(4)
 LONGEST_STRING = 128
 # Where a file has got to, for a key: its last mark, and 0 before the first record.
@@ -88,7 +88,7 @@ def _count_string(
     if slots[slot, COUNT] > 1:
         return 0
     slots[slot, FINGERPRINT], slots[slot, SIZE] = hashed, length
-    copy(texts, slot * LONGEST_STRING, data, at, length)
+    copy(texts, slot * LONGEST_STRING, data, at, min(length, LONGEST_STRING))
     return 1
 
 
@@ -106,8 +106,6 @@ def _add_strings(
     first, size = row[FIRST_SLOT], row[SLOTS]
     for index in range(count):
         span = load64(spans, 8 * index)
-        if span_of(span)[1] > LONGEST_STRING:
-            continue
         if 2 * row[DISTINCT] <= size:
             row[DISTINCT] += _count_string(data, span, slots, texts, first, size)
         if shift_right(_stirred(place ^ index), 32) < row[CHANCE] and 2 * row[DRAWN] <= size:

@@ -1,17 +1,26 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from app.inspection.report import Request, report_on
+from app.inspection.snippet import snippet
+from app.inspection.tables import sections
 from app.offline import _root_of
 from pipeline.runtime.errors import InvalidArgument
+from tests.support.engine import with_engine
+from tests.support.http import Server
 from tests.support.records import example, flip_bit, write_ids, write_records
 
 PROJECT = Path(__file__).parents[2]
+FIXTURES = PROJECT / "tests" / "fixtures"
+SNAPSHOTS = sorted(path.name for path in (FIXTURES / "snapshots").iterdir() if path.is_dir())
 
 
 def inspect(folder, *arguments, status=0, **streams):
@@ -84,6 +93,84 @@ def test_damage_and_other_messages_are_named(tmp_path):
     write_records(tmp_path / "text", [b"plain text"])
     text = inspect(tmp_path, "text", "--no-count").stdout
     assert "not Examples" in text and "features=" not in text
+
+
+def shown(root, pattern, **request):
+    """The report and its text, without the cost of a process."""
+    report = with_engine(root, partial(report_on, Request(**request), pattern=[pattern]))
+    lines = [line for section in [*sections(report), snippet(report)] for line in section]
+    return report, "\n".join(lines)
+
+
+def test_values_and_warnings(server, folder, capsys):
+    for label in range(64):
+        record = example(
+            label=[label], x=[0.5, float("nan")], name=[b"cat" if label % 4 else b"dog"]
+        )
+        write_records(folder / f"a-{label:05d}-of-00065", [record] * 400)
+    _, text = shown(server.root, folder.name)
+    assert ["label", "0", "63", "31.5", "0"] in rows(text)
+    assert ["x", "0.5", "0.5", "0.5", "25,600"] in rows(text)
+    assert ["name", "2", "'cat' 75.0%, 'dog' 25.0%"] in rows(text)
+    assert re.findall(r"^Warning \((\w+)\)", text, re.MULTILINE) == [
+        "missing_shards",
+        "weak_shuffle",
+    ]
+    with pytest.warns(UserWarning, match="64 of the 65 shards"):
+        first_batch = run_snippet(text, server, capsys).partition("]")[0]
+    assert len(set(re.findall(r"\d+", first_batch))) > 56
+
+
+def test_split_and_where_narrow_the_counts_and_the_snippet(server, folder, capsys):
+    write_ids(folder, [5, 5])
+    text = inspect(server.root, folder.name, "--split", "[3:8]", "--where", "id % 2").stdout
+    assert [row[3] for row in rows(text)[1:4]] == ["1", "2", "3"]
+    assert sorted(re.findall(r"\d", run_snippet(text, server, capsys))) == ["3", "5", "7"]
+    with pytest.raises(InvalidArgument, match="nearest name is 'id'"):
+        shown(server.root, folder.name, where="di > 1", count=False)
+
+
+def test_a_tfds_folder(server, folder, capsys):
+    version = shutil.copytree(FIXTURES / "tfds/pictures", folder / "pictures") / "1.2.0"
+    report, text = shown(server.root, f"{folder.name}/pictures", count=False)
+    assert (report["records"], report["warnings"]) == (43, [])
+    assert ["test", "8"] in rows(text) and ["depth", "uint16", "dense", "[6, 7, 1]"] in rows(text)
+    assert "label has 3 classes: 'cat', 'dog', 'fox'" in text
+    assert run_snippet(text, server, capsys).count("caf") == 35
+    report, _ = shown(server.root, f"{folder.name}/pictures", tfds=False)
+    assert [warning["code"] for warning in report["warnings"]] == ["mixed_splits"]
+    write_ids(folder, [1])
+    assert shown(server.root, folder.name)[0]["tfds"] is None
+    (version / "pictures-test.tfrecord-00001-of-00003").unlink()
+    report, text = shown(server.root, f"{folder.name}/pictures")
+    assert report["records"] == 41 and "not as a TFDS dataset: the shard" in text
+
+
+@pytest.mark.parametrize("name", SNAPSHOTS)
+def test_a_snapshots_elements_tensors_and_lines(server, folder, capsys, name):
+    shutil.copytree(FIXTURES / "snapshots" / name, folder / name)
+    report, text = shown(server.root, path := f"{folder.name}/{name}")
+    messages = server.messages(snapshot_path=path, batched=True, num_epochs=1)[:-1]
+    assert (report["records"], report["damage"]) == (len(messages), None)
+    assert rows(text)[0][-1] == "elements" and ["tensor", "type", "kind", "shape"] in rows(text)
+    for message in messages[:1]:
+        assert sorted(report["outputs"]) == sorted(message["features"])
+        assert run_snippet(text, server, capsys)
+
+
+def test_the_lines_for_a_download_cache_give_each_record_once(tmp_path, capsys):
+    revision = tmp_path / "cache/snapshots/r"
+    revision.mkdir(parents=True)
+    for number, name in enumerate("abc"):
+        write_records(tmp_path / f"cache/blobs/{number}", [example(id=[number])])
+        (revision / f"{name}.tfrecord").symlink_to(f"../../blobs/{number}")
+    report, text = shown(tmp_path, "cache")
+    assert "Warning (duplicate_files)" in text and "`recordfeed serve" in text
+    assert (report["file_pattern"], report["links_out"]) == ("cache/snapshots/r/*", False)
+    text = inspect(revision, ".").stdout
+    assert "`recordfeed serve . --follow-symlinks`" in text
+    with Server(revision, "--follow-symlinks") as server:
+        assert sorted(re.findall(r"\d", run_snippet(text, server, capsys))) == ["0", "1", "2"]
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

@@ -1,6 +1,7 @@
 import base64
 import json
 import os
+from itertools import pairwise
 
 import pytest
 
@@ -70,6 +71,60 @@ def test_damage_is_the_status_or_the_last_line(server, folder):
     assert ids(sound) == [0, 1, 2]
     assert (last["error"]["code"], last["error"]["offset"]) == ("data_loss", 0)
     server.error(422, "/v1/records", file_pattern=folder.name, skip=3)
+
+
+def test_split_and_where_page_through_the_chosen_records(server, client, folder):
+    write_ids(folder, [5, 0, 900, 95], "GZIP", padding=300)
+    options = {"split": "[90%:]+[3:600]+[700:702]"}
+    chosen = [*range(900, 1000), *range(3, 600), 700, 701]
+    for more, expected in (
+        ({}, chosen),
+        ({"where": "id % 3 == 1"}, [n for n in chosen if n % 3 == 1]),
+    ):
+        for skip, limit in [(0, 1), (99, 5), (30, 10**9), (698, 3), (699, 1)]:
+            found = lines(server, folder.name, skip=skip, limit=limit, **options, **more)
+            assert ids(found) == expected[skip : skip + limit]
+        listing = client.files(folder.name, count=True, **options, **more)
+        ends = [0, 5, 5, 905, 1000]
+        assert [file["records"] for file in listing["files"]] == [
+            sum(start <= n < stop for n in expected) for start, stop in pairwise(ends)
+        ]
+    for path, more in ("/v1/records", {}), ("/v1/files", {"count": True}):
+        for option, nothing in ("split", "[5:5]"), ("where", "id < 0"):
+            error = server.error(400, path, file_pattern=folder.name, **more, **{option: nothing})
+            assert error["option"] == option
+
+
+def test_skipping_gives_each_fault_a_line_and_a_place(server, folder):
+    write_ids(folder, [3, 3, 3])
+    flip_bit(folder / "part-00000", 14)  # one record
+    (cut := folder / "part-00001").write_bytes(cut.read_bytes()[:-3])
+    write_records(folder / "part-00003", [example(id=[9, 9]), example(id=[10])])
+
+    def shown(**options):
+        return [
+            (line["file"][-1], line["record"]) if "error" in line else line["features"]["id"][0]
+            for line in lines(server, folder.name, on_error="skip", **{"limit": 20} | options)
+        ]
+
+    everything = [("0", 0), 1, 2, 3, 4, ("1", 2), 6, 7, 8, 9, 10]
+    assert shown() == everything
+    for skip in range(12):
+        assert shown(skip=skip, limit=2) == everything[skip : skip + 2]
+    assert shown(split="[1:5]+[6:7]") == [1, 2, 3, 4, 6]
+    assert shown(where="id % 2 == 0") == [("0", 0), 2, 4, ("1", 2), 6, 8, ("3", 0), 10]
+    sound, last = lines(server, folder.name, split="[8:]", where="id % 2 == 0")
+    assert (ids([sound]), last.keys(), last["error"]["feature"]) == ([8], {"error"}, "id")
+
+
+def test_warnings_are_in_every_answer(server, folder):
+    write_records(folder / "a-00000-of-00002", [example(id=[0]), example(id=[1])])
+    first, second = lines(server, folder.name)
+    assert (ids([first, second]), "warnings" in second) == ([0, 1], False)
+    assert [warning["code"] for warning in first["warnings"]] == ["missing_shards"]
+    for path in "/v1/files", "/v1/schema":
+        answer = server.http.get(path, params={"file_pattern": folder.name}).json()
+        assert answer["warnings"] == first["warnings"]
 
 
 def test_bad_requests(server, folder):

@@ -70,7 +70,7 @@ def test_few_strings_are_counted_and_many_estimated_however_they_are_read(tmp_pa
     statistics, _ = look(tmp_path)
     kind, words = (statistics["features"][name] for name in ("kind", "words"))
     del counts[b"y" * 129]
-    assert kind["distinct"] == 5
+    assert kind["distinct"] == 6
     assert kind["commonest"] == [
         {"value": {"b64": "/w=="} if value == b"\xff" else value.decode(), "count": count}
         for value, count in sorted(counts.items(), key=lambda each: (-each[1], each[0]))

@@ -1,0 +1,1 @@
+"""What `recordfeed inspect` finds, and how it is shown."""
