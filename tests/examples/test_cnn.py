@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import recordfeed
 from app.sample_data import write_sample
 from tests.support.http import Server
 
@@ -55,3 +56,24 @@ def test_killed_and_resumed_it_ends_with_the_same_weights(demo, tmp_path, one_th
     main(arguments("broken.pt"))
     assert capsys.readouterr().out.startswith("resumed after step")
     assert weights("broken.pt") == weights("unbroken.pt")
+
+
+def test_any_world_size_sees_the_same_pixels_and_each_epoch_others(demo):
+    example, client = runpy.run_path(str(SCRIPT)), recordfeed.Client(demo.url)
+    features = example["features"](example["TRAIN"]) | {"radius": "float32"}
+
+    def pixels(world_size, batch_size, **options):
+        """By each record's radius, which no other has."""
+        options |= {"features": features, "num_epochs": 1, "batch_size": batch_size}
+        return {
+            radius: image.tobytes()
+            for rank in range(world_size)
+            for batch in client.stream("train-00000-*", rank=rank, world_size=world_size, **options)
+            for radius, image in zip(batch["radius"].tolist(), batch["image"], strict=True)
+        }
+
+    alone = pixels(1, 32)
+    assert len(alone) == 500
+    assert pixels(3, 7) == alone == pixels(2, 64, shuffle="global")
+    later = pixels(1, 32, start_epoch=1)
+    assert sum(later[radius] == alone[radius] for radius in alone) < 25
