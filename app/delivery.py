@@ -6,7 +6,7 @@ from itertools import chain
 from typing import TypeAlias
 
 from pipeline.engine import Engine
-from pipeline.messages.base import Format, Piece, admit_beside
+from pipeline.messages.base import Format, Piece
 from pipeline.options.stream import StreamOptions
 from pipeline.runtime.errors import Error
 from pipeline.runtime.memory import Meter
@@ -39,7 +39,7 @@ def messages_of(engine: Engine, encoding: Format, batches: Sequence[Batch]) -> l
 
 async def rendered(engine: Engine, encoding: Format, batch: Batch, meter: Meter) -> Batch:
     """A named stream's batch. The meter has its tensors too, which may outlast their lease."""
-    admit_beside(meter, batch.body.nbytes)
+    meter.charge(batch.body.nbytes)
     return Batch(
         batch.fields, await engine.resources.compute.run(encoding.render, batch.body, meter)
     )

@@ -16,7 +16,7 @@ class RequestMemory(Allowance):
 
     def __init__(self, budget: Budget, spare: Budget) -> None:
         self._spare = Allowance(spare, "this request")
-        super().__init__(budget, "this request")
+        super().__init__(budget, "this request", remedy="send or ask for less at a time")
 
     def claim(self, holder: object, size: int) -> None:
         try:

@@ -31,6 +31,4 @@ class Format(Protocol):
 
 def admit_beside(admit: Admit, size: int) -> None:
     """For a batch in another form, which takes memory but adds nothing to --max-batch-bytes."""
-    if isinstance(admit, Meter):
-        admit.batch -= size
-    admit(size)
+    (admit.charge if isinstance(admit, Meter) else admit)(size)

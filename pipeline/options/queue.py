@@ -17,6 +17,7 @@ from pipeline.tensors.types import Array, raw_bytes
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _MOST_SPELLED = 1 << 16  # values; more would take long, and a short form can declare millions
+_NO_PART_OF_IT = ("name", "bindings", "format", "edition")
 _REFUSED = ("rank", "world_size", "step_offset", "step_stride")
 
 
@@ -51,7 +52,7 @@ class QueueOptions(StreamOptions):
 
     def fingerprint(self) -> bytes:
         """Equal for options that mean the same, however they were spelled."""
-        meant = {name: value for name, value in self if name not in ("name", "bindings", "format")}
+        meant = {name: value for name, value in self if name not in _NO_PART_OF_IT}
         return json.dumps(meant, default=_spelled_out, sort_keys=True).encode()
 
 

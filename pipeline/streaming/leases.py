@@ -30,7 +30,7 @@ class Leases:
     def __init__(self, budget: Budget) -> None:
         self.delivered = self.delivered_records = 0
         self.warnings: list[Notice] = []
-        self._memory = Allowance(budget, "leased batches")
+        self._memory = Allowance(budget, "leased batches", remedy="acknowledge some")
         self._by_index: dict[int, _Lease] = {}  # in order
         self._warnings_told: dict[Hashable, int] = {}
 

@@ -52,6 +52,7 @@ class NamedStream:
         # Just before the next batch to be fetched.
         self._first_index = self._next_index = stream.plan.first_index
         self._cursor = stream.cursor()
+        self._edition = ""  # so that it never goes on over files that were rewritten meanwhile
         self._skipped = self._skipped_by_earlier_streams = 0
         self._end: dict[str, Any] | None = None
         self._setback: Error | None = None  # may pass, so only one caller is told
@@ -165,11 +166,14 @@ class NamedStream:
         most = self.options.max_batches
         left = most and most - (self._next_index - self._first_index)
         self._skipped_by_earlier_streams = self._skipped
-        resumed = {"cursor": self._cursor, "max_batches": left}
+        resumed = {"cursor": self._cursor, "max_batches": left, "edition": self._edition}
         return await self._open_stream(self.options.model_copy(update=resumed))
 
     def _keep(self, batch: Batch) -> None:
         fields = self._as_of_the_whole(batch.fields)
+        self._edition = fields["edition"]
+        if self.options.edition is None:
+            del fields["edition"]
         self._leases.add(Batch(fields, batch.body), self._cursor)
         self._next_index = fields["index"] + 1
         self._cursor, self._skipped = fields["cursor"], fields["skipped"]
@@ -202,7 +206,9 @@ class NamedStreams:
                 raise ResourceExhausted(
                     f"{len(self.by_name)} named streams exist already (--max-streams)"
                 )
-            stream = await self._open_stream(options)
+            stream = await self._open_stream(
+                options.model_copy(update={"edition": options.edition or ""})
+            )
             if name not in self.by_name:  # nobody else has made it meanwhile
                 named = NamedStream(name, options, stream, self._open_stream, self._resources)
                 self.by_name[name] = named

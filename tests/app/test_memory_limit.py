@@ -72,7 +72,7 @@ def test_stalled_readers_of_an_op(capped):
 
 def test_parsing_that_defaults_fill(capped):
     error = capped.error(429, "/v1/parse", serialized=[""] * 100, options=FILLED)
-    assert "--memory-limit" in error["message"]
+    assert "--memory-limit" in error["message"] and "file_buffer_size" not in error["message"]
 
 
 def test_shuffling_millions_of_small_values(capped):

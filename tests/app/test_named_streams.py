@@ -158,6 +158,64 @@ async def test_after_a_failure_it_goes_on_with_its_counts(tmp_path, monkeypatch,
     assert (status["state"], status["skipped"]) == ("finished", end["skipped"])
 
 
+async def test_it_does_not_go_on_over_a_file_that_was_rewritten(tmp_path, monkeypatch):
+    write_ids(tmp_path, [100])
+    async with queue_of(tmp_path) as (_, ask):
+        fail_after_each_fetch(monkeypatch, Unavailable("the store is down"))
+        while (await ask()).status_code == 200:
+            pass
+        write_records(tmp_path / "part-00000", [example(id=[7], pad=[b""])] * 100)
+        assert "changed" in error_of(await ask(), 422)["message"]
+
+
+def test_each_consumer_is_warned_once(server, make, folder):
+    write_records(folder / "more-00000-of-00002", [example(id=[n]) for n in range(20)])
+    path, options = make()
+
+    def codes(**query):
+        batch = server.http.post(f"{path}/next", params=query).json()
+        return [warning["code"] for warning in batch.get("warnings", [])]
+
+    missing = ["missing_shards"]
+    assert codes(consumer="a") == codes(consumer="a") == codes(consumer="b") == missing
+    assert codes(consumer="a", ack=0) == [] and codes() == codes() == missing
+    with server.socket() as connection:
+        connection.send(json.dumps({"stream": options["name"], "format": "safetensors"}))
+        first, second = (connection.recv(10) for _ in range(2))
+    header = json.loads(first[8 : 8 + int.from_bytes(first[:8], "little")])["__metadata__"]
+    assert json.loads(header["warnings"]) == server.http.get(path).json()["warnings"]
+    assert b"warnings" not in second
+
+
+def test_a_snapshot_keeps_its_streams_warnings(server, folder):
+    write_records(folder / "data-00000-of-00002", [example(id=[1])])
+    options = {"file_pattern": folder.name, "features": ["id"], "num_epochs": 1}
+    server.http.post("/v1/snapshots", json={"name": folder.name, "options": options})
+    path = f"/v1/snapshots/{folder.name}"
+    eventually(lambda: server.http.get(path).json()["state"] == "ready")
+    assert [each["code"] for each in server.http.get(path).json()["warnings"]] == ["missing_shards"]
+
+
+@pytest.mark.parametrize(
+    ("given", "respelled", "other"),
+    [
+        ({"where": "id>1"}, {"where": "(id > 1)"}, {"where": "id > 2"}),
+        ({"split": "[:50%]"}, {"split": {"s": "[:50%]"}}, {"split": "[:3]"}),
+        (
+            {"batch_by_length": {"by": "id", "max_tokens": 4}},
+            {"batch_by_length": {"max_tokens": 4, "by": "id", "multiple": 1}},
+            {"batch_by_length": {"by": "id", "max_tokens": 5}},
+        ),
+    ],
+)
+def test_options_that_choose_and_group_count_by_their_meaning(
+    server, make, given, respelled, other
+):
+    _, options = make(features={"id": {"dtype": "int64", "kind": "ragged"}}, **given)
+    assert server.http.post("/v1/streams", json=options | respelled).status_code == 200
+    server.error(409, "/v1/streams", **options | other)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_it_outlasts_a_lack_of_descriptors(server, make, folder):
     for index in range(1, 400):
