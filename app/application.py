@@ -23,6 +23,8 @@ from pipeline.engine import Engine
 from pipeline.runtime.errors import InvalidArgument, NotFound, quoted
 from pipeline.runtime.memory import Budget
 
+_SECONDS_FOR_AN_INDEX = 3  # after which a request is told how far it is, and to ask again
+
 
 class Application(FastAPI):
     """For any ASGI server, as in `uvicorn --factory app.application:Application`.
@@ -38,6 +40,8 @@ class Application(FastAPI):
             settings.threads,
             settings.follow_symlinks,
             settings.state_folder(),
+            settings.index_folder(),
+            _SECONDS_FOR_AN_INDEX,
         )
 
         self.startup = Startup(engine)

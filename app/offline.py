@@ -14,6 +14,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from app.commands.serve import read_settings
 from app.logs import configure_logs
+from app.settings import default_state_folder
 from pipeline.engine import Engine
 from pipeline.native.warmup import prepare_kernels
 from pipeline.runtime.errors import InvalidArgument
@@ -27,19 +28,25 @@ _BUCKET = re.compile(r"\w+://[^/]*")
 
 
 def run_locally(
-    patterns: Sequence[str], work: Callable[[Engine, str | list[str]], Awaitable[Result]]
+    patterns: Sequence[str],
+    work: Callable[[Engine, str | list[str]], Awaitable[Result]],
+    state_dir: str | None = None,
 ) -> Result:
     """Run `work` with an engine that may read what the user may, and the pattern under its root.
 
     The limits come from the same variables as a server's.
     """
     configure_logs(level=logging.WARNING)
-    settings = read_settings({"root": ".", "host": "localhost"})
     root, relative = _root_of(patterns)
+    settings = read_settings({"root": root, "host": "localhost", "state_dir": state_dir})
+    # With no server there is no ROOT to keep clear of, and the working folder is often the home.
+    indexes = settings.index_folder() or default_state_folder() / "index"
 
     async def run() -> Result:
         await prepare_kernels()
-        async with Engine(root, settings, settings.threads, follow_symlinks=True) as engine:
+        async with Engine(
+            root, settings, settings.threads, follow_symlinks=True, index_dir=indexes
+        ) as engine:
             return await work(engine, relative)
 
     return anyio.run(run)

@@ -23,6 +23,11 @@ def is_loopback(host: str) -> bool:
         return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
 
+def default_state_folder() -> Path:
+    states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(os.path.realpath(Path(states, "recordfeed")))
+
+
 class Settings(BaseSettings, Limits):
     model_config = SettingsConfigDict(
         env_prefix="RECORDFEED_", env_ignore_empty=True, hide_input_in_errors=True
@@ -33,7 +38,7 @@ class Settings(BaseSettings, Limits):
     port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
     state_dir: str | None = Field(
         default=None,
-        description="Where snapshots are kept. By default, this ROOT's folder in ~/.local/state.",
+        description="Where snapshots and indexes are kept. By default, in ~/.local/state.",
     )
     threads: int | None = Field(
         default=None, gt=0, description="Worker threads. By default, the CPUs that may be used."
@@ -56,11 +61,15 @@ class Settings(BaseSettings, Limits):
         if self.state_dir:
             return Path(os.path.abspath(os.path.expanduser(self.state_dir)))
         root = self.root.rstrip("/") if "://" in self.root else os.path.realpath(self.root)
-        states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         # One for each ROOT, so that a server never shows what was made of another's data.
         own = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
-        folder = Path(os.path.realpath(Path(states, "recordfeed", own)))
+        folder = default_state_folder() / own
         return None if folder.is_relative_to(root) else folder
+
+    def index_folder(self) -> Path | None:
+        """By default one for all ROOTs, since an index belongs to its file, however it is found."""
+        state = self.state_folder()
+        return state and (state if self.state_dir else state.parent) / "index"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

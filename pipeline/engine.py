@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Hashable
 from itertools import count
 from pathlib import Path
@@ -31,6 +32,7 @@ from pipeline.streaming.stream import Stream
 log = logging.getLogger("recordfeed")
 
 _SECONDS_A_LOOK = 0.05
+_ENDED_KEPT = 20
 
 
 class Engine:
@@ -48,18 +50,18 @@ class Engine:
     ) -> None:
         self.limits = limits
         self.resources = Resources(
-            Pool("compute", threads or usable_cpus()),
+            Pool("compute", threads or usable_cpus(), express=True),
             Pool("disk", limits.max_open_files),
             Tasks(),
             Budget(limits.memory_limit),
             Totals(),
         )
         storage = open_storage(root, self.resources.disk, follow_symlinks)
-        index_dir = index_dir or (state_dir and state_dir / "index")
         self.catalog = Catalog(storage, limits, self.resources, index_dir, patience)
         self.named = NamedStreams(self.open_stream, self.resources, limits)
         self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)
         self.streams: dict[Stream, int] = {}  # each with its number in the log
+        self.ended: deque[dict[str, Any]] = deque(maxlen=_ENDED_KEPT)
         self.feeds: dict[Hashable, list[Feed]] = {}
         self.stopping = False
         self._numbers = count(1)
@@ -143,6 +145,7 @@ class Engine:
         if stream in self.streams:
             ending = stream.failure.code if stream.failure else stream.reason or "left"
             self._log("ended", stream, ("seconds", "batches", "records", "skipped"), reason=ending)
+            self.ended.append(self.describe(stream) | {"reason": ending})
             del self.streams[stream]
 
     def _log(self, event: str, stream: Stream, names: tuple[str, ...], **more: str) -> None:

@@ -4,10 +4,8 @@ import typer
 
 from app.offline import Patterns, progress_bar, run_locally
 from pipeline.engine import Engine
-from pipeline.reading.finding import find_files
 from pipeline.reading.items import Chunk, Damage
 from pipeline.reading.scan import Scan
-from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error
 
 _FAILING_WARNINGS = {"missing_shards": "missing shards", "mixed_shards": "mixed shards"}
@@ -19,9 +17,7 @@ def verify(patterns: Patterns) -> None:
 
 
 async def _verify(engine: Engine, pattern: str | list[str]) -> bool:
-    storage = engine.catalog.storage
-    listing = await find_files(storage, pattern, engine.limits, engine.resources.disk)
-    source = Source(storage, listing.files, engine.limits)
+    source = await engine.catalog.source(pattern)
     faults: dict[int, list[Error]] = {}
     records = shown = 0
     with (
@@ -42,7 +38,7 @@ async def _verify(engine: Engine, pattern: str | list[str]) -> bool:
             print(fault.message)
     spots = sum(map(len, faults.values()))
     verdicts = [f"{spots:,} damaged spots in {len(faults):,} files"] if faults else []
-    for warning in listing.warnings:
+    for warning in source.warnings:
         print(f"warning ({warning['code']}): {warning['message']}")
         verdicts += filter(None, [_FAILING_WARNINGS.get(warning["code"])])
     verdict = ", ".join(verdicts) or "no damage"

@@ -124,9 +124,9 @@ async def _snapshot_report(request: Request, engine: Engine, path: str) -> Repor
     )
     source, batched = snapshot.source, snapshot.is_batched(None)
     try:
-        members = (await parser_for(snapshot, batched, engine.resources))._members
+        members = (await parser_for(snapshot, batched, engine.resources)).members
     except InvalidArgument:  # elements whose rank varies cannot be stacked
-        members, batched = (await parser_for(snapshot, True, engine.resources))._members, True
+        members, batched = (await parser_for(snapshot, True, engine.resources)).members, True
     counts, damage = list(source.counts.values()) or None, None
     try:
         if request.count:

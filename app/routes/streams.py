@@ -53,10 +53,11 @@ async def create_stream(request: Request) -> Response:
 
 @router.get("")
 async def list_streams(request: Request) -> Response:
-    """The named streams, and under `open` every stream that is running, named or not."""
+    """The named streams, and under `open` and `ended` all that run now and that ran last."""
     engine = engine_of(request)
     named = [named.status() for named in engine.named.by_name.values()]
-    return json_response({"streams": named, "open": list(map(engine.describe, engine.streams))})
+    running = list(map(engine.describe, engine.streams))
+    return json_response({"streams": named, "open": running, "ended": list(engine.ended)})
 
 
 @router.get("/{name}")

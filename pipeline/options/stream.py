@@ -7,7 +7,6 @@ from pydantic import Field
 from pipeline.options.attr import Context, Func, func_from
 from pipeline.options.base import (
     Attr,
-    BoundOptions,
     Count,
     Flag,
     Positive,
@@ -22,9 +21,7 @@ from pipeline.options.parse_ops import PARSE_OPS, read_parse_op
 from pipeline.options.sources import (
     MAX_COUNT,
     BufferSize,
-    Compression,
     MixOptions,
-    Pattern,
     Shuffle,
 )
 from pipeline.options.sources import SourceOptions as SourceOptions
@@ -60,13 +57,6 @@ Format = Annotated[Literal["json", "safetensors"], choice("json", "safetensors")
 _Ranks = Annotated[int, integer(1, _MAX_RANKS)]
 _Epochs = Annotated[int, integer(0, MAX_COUNT)]
 _Extras = Annotated[tuple[str, ...], Attr("s", "list.s", then=_read_extras, schema=_EXTRAS_SCHEMA)]
-
-
-class FileOptions(BoundOptions):
-    """What every route that looks at files takes."""
-
-    file_pattern: Pattern = Field(description="A glob, a folder, `name@N`, or a list of these.")
-    compression_type: Compression = Field("", description="A codec to insist on.")
 
 
 class StreamOptions(FeatureOptions, SourceOptions, MixOptions):

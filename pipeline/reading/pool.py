@@ -7,6 +7,7 @@ so timing cannot change the order.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import anyio
@@ -21,12 +22,13 @@ from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
-from pipeline.runtime.tasks import Signal
+from pipeline.runtime.tasks import Signal, all_of
 
 SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
 # For each lane: the chunk being consumed, two queued, and two for the file that comes next.
 _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
+_SMALLEST_SKIMMED = MIB  # of a file
 _HUGE_RECORD = 32 * MIB  # is read only when the consumer waits for it, and so one at a time
 
 
@@ -113,7 +115,7 @@ class ReaderPool(Generic[Entry]):
         self._awaited: FileQueue[Entry] | None = None
         self._skimming = skim and source.storage.is_local and not source.compression_type
         self._has_skimmed, self._skims_under_way = False, 0
-        self._scope = resources.tasks.start(self._run)
+        self._scope = resources.tasks.start(partial(all_of, [self._work] * self._size, self._size))
 
     @property
     def on_storage(self) -> bool:
@@ -171,11 +173,6 @@ class ReaderPool(Generic[Entry]):
         if queue is self._awaited:
             self._arrival.notify()
 
-    async def _run(self) -> None:
-        async with anyio.create_task_group() as readers:
-            for _ in range(self._size):
-                readers.start_soon(self._work)
-
     async def _work(self) -> None:
         while True:
             await self._room_in(None)
@@ -193,7 +190,8 @@ class ReaderPool(Generic[Entry]):
     async def _read_file(self, queue: FileQueue[Entry]) -> None:
         progress = FileProgress(self._source, queue.index, queue.place, self._chunk_size)
         totals, compute = self._resources.totals, self._resources.compute
-        while self._skimming and queue.wanted and await self._skim(queue, progress):
+        is_large = progress.file.size > _SMALLEST_SKIMMED
+        while self._skimming and is_large and queue.wanted and await self._skim(queue, progress):
             await self._room_in(queue)
         # Nothing is requested while the file is in a cache.
         with closing(Requests(self._source.storage, progress, self._resources.tasks)) as requests:

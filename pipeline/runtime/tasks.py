@@ -2,13 +2,18 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from contextvars import Context, copy_context
+from functools import partial
+from itertools import chain, islice
 from typing import TypeAlias
 
 import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
-from pipeline.runtime.errors import reportable
+from pipeline.runtime.errors import Error, reportable
+from pipeline.runtime.workers import Usage, usage
 
 Work: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -47,12 +52,39 @@ class Tasks:
 
 async def _run(work: Work, scope: anyio.CancelScope) -> None:
     """One task's fault is logged, and must not cancel every other stream."""
+    usage.set(usage.get() or Usage())  # a stream's readers and jobs count together
     with scope:
         try:
             if not scope.cancel_called:
                 await work()
         except Exception as failure:
             reportable(failure)
+
+
+async def until_cancelled(work: Work) -> None:
+    """For a group's task that holds buffers. anyio leaves a cancelled one's frames in a cycle."""
+    with suppress(asyncio.CancelledError):
+        await work()
+
+
+async def all_of(works: Iterable[Work], at_once: int) -> None:
+    """The first failure ends the others, and is raised."""
+    waiting, failures = iter(works), list[Error]()
+
+    async def take_turns(first: Work) -> None:
+        try:
+            for work in chain([first], waiting):
+                await work()
+        except Exception as failure:
+            failures.append(reportable(failure))
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for first in islice(waiting, at_once):
+            group.start_soon(until_cancelled, partial(take_turns, first))
+    await checkpoint_if_cancelled()
+    if failures:
+        raise failures[0].copy()
 
 
 class Signal:

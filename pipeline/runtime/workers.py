@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar, TypeVarTuple
@@ -12,18 +14,30 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 _IDLE_SECONDS = 5
+_LIGHT_SECONDS = 0.02
 _this_thread = threading.local()
+
+
+class Usage:
+    """The thread time that some tasks have had together."""
+
+    seconds = 0.0
+
+
+usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
 
 
 class Pool:
     """Threads start as they are needed, and end when they have long had nothing to do.
 
     A hop costs less than anyio's or an executor's, and a thread that is stuck on a dead disk does
-    not keep the process from exiting.
+    not keep the process from exiting. With `express`, callers that have had little time so far get
+    threads of their own, so that a light request never queues behind heavy streams.
     """
 
-    def __init__(self, name: str, size: int) -> None:
+    def __init__(self, name: str, size: int, express: bool = False) -> None:
         self.size = size
+        self._express = Pool(name, size) if express else None
         self._name = name
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._lock = threading.Lock()
@@ -34,9 +48,12 @@ class Pool:
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
         """Cancelling the future abandons the call, so keep each call short."""
+        used = usage.get()
+        if self._express and (used is None or used.seconds < _LIGHT_SECONDS):
+            return self._express.run(function, *arguments)
         loop = asyncio.get_running_loop()
         future = loop.create_future()
-        self._submit(partial(_settle, future, function, arguments))
+        self._submit(partial(_settle, future, function, arguments, used))
         if not self._retiring:
             self._retiring = True
             loop.call_later(_IDLE_SECONDS, self._retire_idle_threads)
@@ -44,6 +61,8 @@ class Pool:
 
     def close(self) -> None:
         self._keep(0)
+        if self._express:
+            self._express.close()
 
     def _submit(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
@@ -76,13 +95,18 @@ class Pool:
                 self._unfinished -= 1
 
 
-def _settle(future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+def _settle(
+    future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any, used: Usage | None
+) -> None:
     result = failure = None
+    began = time.perf_counter()
     try:
         if not future.cancelled():
             result = function(*arguments)
     except BaseException as error:
         failure = _ordinary(error)
+    if used:
+        used.seconds += time.perf_counter() - began
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
     del future, failure  # a failure refers to this frame, which must not refer back

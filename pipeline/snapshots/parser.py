@@ -45,7 +45,7 @@ class ElementParser:
         kinds: Mapping[str, str],
     ) -> None:
         self._locator = Locator(source, members, sampled)
-        self._members = members
+        self.members = members
         self._batched = batched
         for member in members:
             if member.shape is None and not batched:
@@ -84,7 +84,7 @@ class ElementParser:
             return self._empty(), 0
         found = self._locator.locate(records, admit)
         rows = set(found.dims[0, self._row_columns].tolist()) if self._batched else {len(records)}
-        loose, slabs = range(len(self._members)) if len(rows) > 1 else self._loose, []
+        loose, slabs = range(len(self.members)) if len(rows) > 1 else self._loose, []
         if len(rows) == 1:
             slabs = [
                 Slab(layout, min(rows), found.numbers(group, layout.dtype))
@@ -96,7 +96,7 @@ class ElementParser:
         return self._features(values, slabs), 1 if size < 0 else size
 
     def _value(self, found: Components, index: int, admit: Admit) -> Value:
-        member, output = self._members[index], self._outputs[index]
+        member, output = self.members[index], self._outputs[index]
         if member.kind == "dense":
             flat = found.values(index, member.dtype)
             if self._batched:
@@ -119,7 +119,7 @@ class ElementParser:
         return stack_flat(joined([tensor.reshape((-1,)) for tensor in tensors]), shapes, output)
 
     def _composites(self, found: Components, index: int, admit: Admit) -> list[Value]:
-        member, items = self._members[index], iter(found.strings(index).flat_list())
+        member, items = self.members[index], iter(found.strings(index).flat_list())
         # A ragged member of ragged rank 0 holds a dense tensor.
         dense = member.kind == "ragged" and not member.ragged_rank
         expected = Member(member.keys, "dense", member.dtype, member.shape) if dense else member
@@ -146,7 +146,7 @@ class ElementParser:
 
     def _features(self, values: Mapping[int, Value], slabs: Sequence[Slab]) -> Features:
         loose: dict[str, Feature] = {
-            self._members[index].name: value
+            self.members[index].name: value
             for index, value in values.items()
             if index not in self._parts
         }

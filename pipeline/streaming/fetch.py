@@ -1,10 +1,9 @@
 """Brings the bytes of referenced records together, from memory or from their files."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
-import anyio
 import numpy as np
 
 from pipeline.native.files import NO_WAIT
@@ -12,9 +11,10 @@ from pipeline.native.jit import PADDING, Ints, Table
 from pipeline.ordering import reference_kernels
 from pipeline.ordering.reference_kernels import ADDRESS, FILE, NUMBER, OFFSET, SIZE, SOURCE
 from pipeline.reading.kernels import FOOTER, HEADER
-from pipeline.runtime.errors import DataLoss, Error, quoted, reportable
+from pipeline.runtime.errors import DataLoss, Error, quoted
 from pipeline.runtime.limits import KIB, MIB
 from pipeline.runtime.resources import Resources
+from pipeline.runtime.tasks import all_of
 from pipeline.storage.base import File
 from pipeline.streaming import fetch_kernels
 from pipeline.streaming.fetch_kernels import BAD_PAYLOAD, SOUND, UNREAD
@@ -69,17 +69,19 @@ class Fetch:
         if self._storage.is_local:
             unread = int(np.count_nonzero(self._verdicts == UNREAD))
             each = -(-unread // _IN_FLIGHT)
-            await _all_of(
+            reads = (
                 partial(resources.disk.run, self._read_local, file, rows[at : at + each], 0)
                 for file, rows in self._unread()
                 for at in range(0, len(rows), each)
             )
+            await all_of(reads, _IN_FLIGHT)
         # On disk, this finds out why a read fell short.
-        await _all_of(
+        requests = (
             partial(self._request, file, neighbours)
             for file, rows in self._unread()
             for neighbours in self._neighbours(rows)
         )
+        await all_of(requests, _IN_FLIGHT)
 
     def records(self, start: int, stop: int) -> tuple[Records, dict[int, Error]]:
         """Of these references, with the faults of those that are damaged. Raises Changed."""
@@ -164,22 +166,3 @@ class Fetch:
         return DataLoss(
             "the file is truncated here, or its framing is damaged, and the rest is lost"
         )
-
-
-async def _all_of(reads: Iterator[Callable[[], Awaitable[None]]]) -> None:
-    """Many at once. The first failure ends the others, and is raised."""
-    failures: list[Error] = []
-
-    async def work() -> None:
-        try:
-            for read in reads:
-                await read()
-        except Exception as failure:
-            failures.append(reportable(failure))
-            group.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as group:
-        for _ in range(_IN_FLIGHT):
-            group.start_soon(work)
-    if failures:
-        raise failures[0].copy()

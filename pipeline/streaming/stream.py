@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
@@ -17,7 +18,7 @@ from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import KIB, MIB
 from pipeline.runtime.memory import Allowance, Meter
 from pipeline.runtime.resources import Resources
-from pipeline.runtime.tasks import Signal
+from pipeline.runtime.tasks import Signal, until_cancelled
 from pipeline.streaming.feed import Follower
 from pipeline.streaming.fetch import Changed
 from pipeline.streaming.job import Job, Outcome
@@ -248,7 +249,7 @@ class Stream:
             return
         job = Job(self.plan, block, outcomes, self._render, pending.meter)
         job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
-        jobs.start_soon(self._run_job, job, pending)
+        jobs.start_soon(until_cancelled, partial(self._run_job, job, pending))
 
     async def _run_job(self, job: Job, pending: _Pending) -> None:
         resources = self._resources

@@ -1,0 +1,181 @@
+"""`extras`, warnings, editions, and what a version 1 cursor goes on over."""
+
+import base64
+import bz2
+import os
+
+import pytest
+
+from tests.support.http import ids_in
+from tests.support.order import epoch_order
+from tests.support.records import example, flip_bit, frame, write_ids, write_records
+
+IDS = {"features": {"id": "int64"}, "num_epochs": 1}
+ALL_EXTRAS = {"extras": ["source", "file", "record", "seed"]}
+
+
+def rows(messages, *names):
+    batches = [each["features"] for each in messages if each["type"] == "batch"]
+    return [
+        row for batch in batches for row in zip(*(batch[n]["values"] for n in names), strict=True)
+    ]
+
+
+def codes(messages):
+    return [[each["code"] for each in message.get("warnings", [])] for message in messages]
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_extras_say_where_a_record_came_from(server, folder, shuffle):
+    write_ids(folder, [30, 20], "" if shuffle == "global" else "GZIP")
+    options = IDS | ALL_EXTRAS | {"file_pattern": folder.name, "shuffle": shuffle}
+    options |= {"split": "[5:45]", "where": "id % 2 == 1"}
+    found = rows(server.messages(**options), "id", "_source", "_file", "_record")
+    assert sorted(found) == [
+        (n, 0, f"{folder.name}/part-{n // 30:05d}", n % 30) for n in range(5, 45, 2)
+    ]
+
+
+def test_a_seed_depends_on_the_record_and_the_epoch_alone(server, folder):
+    write_ids(folder, [30, 20])
+    options = IDS | {"file_pattern": folder.name, "extras": "seed"}
+    seeds = dict(rows(server.messages(**options), "id", "_seed"))
+    assert len(set(seeds.values())) == 50 and min(seeds.values()) >= 0
+    for other in ({"shuffle": "global"}, {"world_size": 3, "rank": 1}, {"split": "[40:]"}):
+        assert (
+            dict(rows(server.messages(**options | other), "id", "_seed")).items() <= seeds.items()
+        )
+    for other in ({"start_epoch": 1}, {"file_random_seed": 1}):
+        changed = rows(server.messages(**options | other), "_seed")
+        assert not {seed for (seed,) in changed} & set(seeds.values())
+
+
+def test_damaged_records_count_in_split_and_in_record_numbers(server, folder):
+    records = [example(id=[n]) for n in range(10)]
+    flip_bit(write_records(folder / "part", records), 3 * len(frame(records[0])) + 14)
+    options = IDS | {"file_pattern": folder.name, "shuffle": False, "extras": ["record"]}
+    assert rows(server.messages(split="[50%:]", **options), "id", "_record") == [
+        (n, n) for n in range(5, 10)
+    ]
+    messages = server.messages(split="[:50%]", on_error="skip", **options)
+    assert (ids_in(messages), messages[-1]["skipped"]) == ([0, 1, 2, 4], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "option", "said"),
+    [
+        ({"extras": ["epoch"]}, "extras", "some of"),
+        (
+            {"extras": ["seed"], "features": {"_seed": {"dtype": "int64", "key": "id"}}},
+            "extras",
+            "collides",
+        ),
+        ({"where": "id < 0"}, "where", "chooses no records"),
+        ({"where": "id < 0", "shuffle": "global", "num_epochs": 0}, "where", "chooses no records"),
+        ({"where": "idd < 0"}, "where", "'id'"),
+        ({"split": "[5:5]"}, "split", "chooses none"),
+        ({"split": "train"}, "split", "needs tfds"),
+        ({"tfds": "mnist"}, "tfds", "only one of file_pattern and tfds"),
+    ],
+)
+def test_refusals_name_the_option(server, folder, options, option, said):
+    write_ids(folder, [10])
+    error = server.error(400, **IDS | {"file_pattern": folder.name} | options)
+    assert error["option"] == option and said in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "said"),
+    [
+        ({}, {"where": "id > 1"}, "where was not given"),
+        ({}, {"shuffle": "global"}, 'shuffle was true and is "global"'),
+        ({"where": "id > 1"}, {"where": "id > 2"}, "where"),
+        ({"split": "[:90%]"}, {}, "split was given and is not"),
+        ({"shuffle": "global"}, {"shuffle": "global", "file_random_seed": 2}, "was 301 and is 2"),
+    ],
+)
+def test_a_resume_with_other_options_says_which(server, folder, was, now, said):
+    write_ids(folder, [100])
+    options = IDS | {"file_pattern": folder.name}
+    cursor = server.messages(**options | was)[0]["cursor"]
+    assert said in server.error(409, cursor=cursor, **options | now)["message"]
+
+
+def test_what_has_no_effect_may_change_at_a_resume(server, folder):
+    write_ids(folder, [100])
+    options = {"file_pattern": folder.name, "shuffle": "global", "where": "id>1"}
+    first, *rest = server.messages(**IDS | options)
+    options |= {"where": " id > 1 ", "file_buffer_size": 7, "file_parallelism": 2, "extras": "file"}
+    assert server.ids(cursor=first["cursor"], **options) == ids_in(rest)
+
+
+def test_warnings_come_once_in_the_first_message(server, folder):
+    write_records(folder / "a-00000-of-00002", [example(id=[n]) for n in range(40)])
+    features = {"id": "int64", "Id": {"dtype": "int64", "default": 0}}
+    messages = server.messages(file_pattern=folder.name, features=features, num_epochs=1)
+    assert codes(messages) == [["missing_shards", "absent_feature"], [], []]
+    assert "nearest key is 'id'" in messages[0]["warnings"][1]["message"]
+    empty = server.messages(file_pattern=folder.name, num_epochs=1, num_shards=2, shard_index=1)
+    assert codes(empty) == [["missing_shards", "no_records"]]
+
+
+def test_a_key_that_only_the_first_batch_lacks_is_no_cause_for_a_warning(server, folder):
+    write_records(folder / "part", [example(id=[n]) for n in range(40)] + [example(rare=[1])])
+    features = {"rare": {"dtype": "int64", "kind": "ragged"}}
+    messages = server.messages(
+        file_pattern=folder.name, features=features, num_epochs=1, shuffle=False
+    )
+    assert codes(messages) == [[], [], []]
+
+
+def test_a_file_rewritten_at_the_same_size_fails_a_reconnection(server, folder):
+    path = write_records(folder / "part", [example(id=[n]) for n in range(100)])
+    options = IDS | {"file_pattern": folder.name}
+    first, *rest = server.messages(_edition="", **options)
+    options["cursor"] = first["cursor"]
+    assert server.messages(_edition=first["edition"], **options)[:-1] == rest[:-1]
+    write_records(path, [example(id=[99 - n]) for n in range(100)])
+    os.utime(path, ns=(0, 0))
+    assert "changed" in server.error(422, _edition=first["edition"], **options)["message"]
+    assert server.messages(_edition="of another replica", **options)[-1]["type"] == "end"
+
+
+def version_of(cursor):
+    return base64.urlsafe_b64decode(cursor[:4])[0]
+
+
+def released_cursor(server, files, **options):
+    """As the first release wrote it for a folder in which it found these files."""
+    cursor = server.messages(**IDS | options | {"file_pattern": files})[0]["cursor"]
+    assert version_of(cursor) == 1
+    return cursor
+
+
+def test_a_stored_cursor_goes_on_without_a_file_that_its_release_left_out(server, folder):
+    write_records(folder / "aa.tfrecord", [example(id=[n]) for n in range(100)])
+    write_records(folder / "_0.tfrecord", [example(id=[n]) for n in range(100, 150)])
+    cursor, options = (
+        released_cursor(server, f"{folder.name}/aa.tfrecord"),
+        {"file_pattern": folder.name},
+    )
+    messages = server.messages(cursor=cursor, **IDS | options)
+    assert ids_in(messages) == epoch_order([range(100)])[32:]
+    assert codes(messages)[0] == ["old_listing"]
+    assert server.ids(cursor=messages[0]["cursor"], **options) == ids_in(messages[1:])
+    assert sorted(server.ids(**options)) == list(range(150))
+
+
+def test_a_stored_cursor_goes_on_without_a_file_that_its_release_skipped(server, folder):
+    write_records(folder / "a", [example(id=[n]) for n in range(100)])
+    packed = bz2.compress(b"".join(frame(example(id=[n])) for n in range(100, 150)))
+    (folder / "b").write_bytes(b"?" * len(packed))  # all that the release saw in it
+    options = {"file_pattern": folder.name, "on_error": "skip"}
+    cursor, expected = released_cursor(server, folder.name, **options), server.ids(**options)
+    (folder / "b").write_bytes(packed)
+    os.utime(folder / "b", ns=(0, 0))
+    messages = server.messages(cursor=cursor, **IDS | options)
+    assert (ids_in(messages), codes(messages)[0]) == (expected[32:], ["old_listing"])
+    for on_error in ("fail", "skip"):
+        first, *rest = server.messages(**IDS | options | {"on_error": on_error})
+        assert version_of(first["cursor"]) == 2 and len(ids_in(rest)) == 118
+        assert server.ids(cursor=first["cursor"], **options) == ids_in(rest)
