@@ -22,6 +22,25 @@ from recordfeed._notices import ProgressLine, warn_once
 from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers
 
 _LINKS: "weakref.WeakSet[Link]" = weakref.WeakSet()
+_READ_AHEAD_BYTES = 1 << 16
+_EVENTS = (Batch, Warning)
+
+
+class _Response(http.client.HTTPResponse):
+    """One system call brings several small batches. A large one goes straight to its array."""
+
+    def __init__(self, connected: socket.socket, *args: Any, **kwargs: Any) -> None:
+        super().__init__(connected, *args, **kwargs)
+        self.fp = io.BufferedReader(self.fp.detach(), _READ_AHEAD_BYTES)
+
+    def readinto(self, buffer: Any) -> int:
+        """Most reads lie within one chunk, and need none of the general case's steps."""
+        left = self.chunk_left or 0
+        if 0 < len(buffer) <= left and self.fp:
+            count = self.fp.readinto(buffer)
+            self.chunk_left = left - count
+            return count
+        return super().readinto(buffer)
 
 
 class Link:
@@ -44,7 +63,7 @@ class Link:
         try:
             step = next(plan)
             while True:
-                if isinstance(step, Batch | Warning):
+                if isinstance(step, _EVENTS):
                     yield step
                     step = next(plan)
                     continue
@@ -129,6 +148,7 @@ class Link:
             connection = http.client.HTTPSConnection(
                 str(url.hostname), url.port or 443, timeout=CONNECT_SECONDS, context=context
             )
+        connection.response_class = _Response
         self._connection, self._url = connection, address
         connection.connect()
         connected = self._socket = connection.sock

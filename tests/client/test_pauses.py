@@ -1,57 +1,76 @@
+"""None of the server's timers, nor uvicorn's, ends the connection of a trainer that pauses."""
+
 import subprocess
 import sys
-import time
 
+import httpx
 import psutil
 
 import recordfeed
+from tests.support.http import eventually
 from tests.support.records import write_ids
 
-# The real server, with every timer of a connection a hundred times as fast.
-HURRIED_SERVER = """
-import sys
-from app import protocol
+# The real server, on a loop whose clock goes forward five minutes for each line that it is sent.
+SERVER_WITH_A_CLOCK = """
+import asyncio, sys, threading
 from app.server import Server
 from app.settings import Settings
-protocol._SECONDS_FOR_HEADERS /= 100
-protocol._SECONDS_BEFORE_CLOSING /= 100
-server = Server(Settings(root=sys.argv[1], port=0))
-for name in ("ws_ping_interval", "ws_ping_timeout", "timeout_keep_alive"):
-    if getattr(server.config, name):
-        setattr(server.config, name, getattr(server.config, name) / 100)
+
+class Loop(asyncio.SelectorEventLoop):
+    skipped = 0
+
+    def time(self):
+        return super().time() + self.skipped
+
+async def skip_five_minutes():
+    for _ in range(60):  # in steps, since one timer may set another
+        loop.skipped += 5
+        await asyncio.sleep(0.002)
+
+def obey():
+    for _ in sys.stdin:
+        asyncio.run_coroutine_threadsafe(skip_five_minutes(), loop).result()
+        print("done", flush=True)
+
+loop, server = Loop(), Server(Settings(root=sys.argv[1], port=0))
+server.config.get_loop_factory = lambda: lambda: loop
+threading.Thread(target=obey, daemon=True).start()
 print(server.url, flush=True)
 server.run()
 """
 
 
 def test_a_trainer_that_pauses_keeps_its_connection(tmp_path):
-    write_ids(tmp_path, [1000], padding=1000)
-    with subprocess.Popen(
-        [sys.executable, "-c", HURRIED_SERVER, tmp_path], stdout=subprocess.PIPE, text=True
-    ) as server:
+    """Whether the server is still sending, or has sent everything into the sockets' buffers."""
+    write_ids(tmp_path, [300], padding=1000)
+    command = [sys.executable, "-c", SERVER_WITH_A_CLOCK, tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(command, **pipes) as server:
         try:
-            client = recordfeed.Client(server.stdout.readline().strip(), retry_seconds=0)
-            streams = [
-                iter(client.stream(".", batch_size=100, transport=each)) for each in ("http", "ws")
-            ]
-            assert [next(stream).index for stream in streams] == [0, 0]
-            time.sleep(3)  # five minutes to the server
-            for stream in streams:
+            url, process = server.stdout.readline().strip(), psutil.Process(server.pid)
+            client = recordfeed.Client(url, retry_seconds=0)
+
+            def started(**options):
+                streams = [
+                    iter(client.stream(".", transport=each, prefetch=1, **options))
+                    for each in ("http", "ws")
+                ]
+                assert [next(stream).index for stream in streams] == [0, 0]
+                return streams
+
+            def connections():
+                return {each.raddr for each in process.net_connections() if each.raddr}
+
+            sent = started(batch_size=1, max_batches=30)
+            eventually(lambda: not httpx.get(f"{url}/v1/streams", trust_env=False).json()["open"])
+            sending = started(batch_size=100)
+            eventually(lambda: len(connections()) == 4)
+            held = connections()
+            server.stdin.write("\n")
+            assert server.stdout.readline() == "done\n" and connections() == held
+            for stream in sent:
+                assert [batch.index for batch in stream] == list(range(1, 30))
+            for stream in sending:
                 assert [next(stream).index for _ in range(200)] == list(range(1, 201))
         finally:
             server.kill()
-
-
-def test_a_pause_after_the_server_has_sent_everything_loses_nothing(server, folder):
-    """uvicorn's own timers would close these connections after 5 and 10 seconds."""
-    write_ids(folder, [300], padding=1000)
-    process = psutil.Process(server.process.pid)
-    others = {each.raddr for each in process.net_connections()}
-    client = recordfeed.Client(server.url, retry_seconds=0)
-    options = {"batch_size": 10, "num_epochs": 1, "prefetch": 1}
-    streams = [iter(client.stream(folder.name, transport=t, **options)) for t in ("http", "ws")]
-    assert [next(stream).index for stream in streams] == [0, 0]
-    held = {each.raddr for each in process.net_connections()} - others
-    time.sleep(11)
-    assert len(held) >= 2 and held <= {each.raddr for each in process.net_connections()}
-    assert [len(list(stream)) for stream in streams] == [29, 29]

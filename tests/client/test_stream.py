@@ -2,7 +2,6 @@ import json
 import socket
 import subprocess
 import sys
-import time
 from itertools import count, islice
 
 import numpy as np
@@ -67,8 +66,8 @@ def test_state_is_that_of_the_last_batch_yielded_not_prefetched(server, client, 
     unbroken = list(client.stream(folder.name, **options))
     stream = client.stream(folder.name, **options)
     for index, _ in enumerate(stream):
-        if index == 2:
-            time.sleep(0.2)  # lets the prefetch run ahead
+        if index == 2 and isinstance(stream, recordfeed.Stream):
+            eventually(lambda: stream._prefetcher._items.qsize() >= 8)
         resumed = client.stream(folder.name, **options)
         resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
         rest = [batch for batch in resumed]  # noqa: C416

@@ -4,7 +4,8 @@ import io
 import json
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from operator import itemgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,13 +27,8 @@ _read_json = json.JSONDecoder().raw_decode
 _Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]
 
 
-class _Run(NamedTuple):
-    """Tensors of one type and shape that lie end to end, so the rows of a single array."""
-
-    names: list[str]
-    shape: list[int]
-    dtype: str
-    start: int
+_Run: TypeAlias = tuple[list[str], list[int], np.dtype[Any], int]
+"""Names, shape, type and start of tensors that are alike and lie end to end: one array's rows."""
 
 
 class Decoder:
@@ -42,6 +38,7 @@ class Decoder:
         self._tail: bytes | None = None
         self._runs: list[_Run] = []
         self._layout = ""
+        self._widened: list[str] = []
         self._blank: dict[str, Any] = {}  # gives a batch its order
         self._builders: dict[str, _Builder] = {}  # for each feature that is not just a tensor
         self.warnings: str | None = None
@@ -80,17 +77,17 @@ class Decoder:
 
     def _add_tensors(self, arrays: dict[str, Any], message: Array, body: int) -> None:
         for names, shape, dtype, start in self._runs:
-            rows: Array = np.ndarray(shape, _DTYPES[dtype], message, body + start)
-            if dtype == "BF16":  # numpy has no bfloat16; float32 holds each value exactly
-                rows = (rows.astype(np.uint32) << 16).view(np.float32)
             if len(names) == 1:
-                arrays[names[0]] = rows[0, ...]
+                arrays[names[0]] = np.ndarray(shape, dtype, message, body + start)
             else:
-                arrays.update(zip(names, rows))  # noqa: B905 (a check would run off the array's end)
+                rows: Array = np.ndarray((len(names), *shape), dtype, message, body + start)
+                arrays.update(zip(names, rows, strict=False))  # a check would cost an exception
+        for name in self._widened:  # numpy has no bfloat16; float32 holds each value exactly
+            arrays[name] = np.asarray(arrays[name].astype(np.uint32) << 16).view(np.float32)
 
     def _learn(self, header: bytes, tail: bytes) -> dict[str, str]:
         try:
-            entries = json.loads(header)
+            entries = _read_json(header.decode())[0]
             fields: dict[str, str] = entries.pop("__metadata__")
         except (ValueError, KeyError, TypeError, AttributeError):
             raise Error("the answer is not a recordfeed message") from None
@@ -101,6 +98,7 @@ class Decoder:
         if fields["layout"] != self._layout:
             self._layout, kinds = fields["layout"], json.loads(fields["layout"])
             self._blank = dict.fromkeys(kinds)
+            self._widened = [name for name, entry in entries.items() if entry["dtype"] == "BF16"]
             self._builders = {
                 name: _builder(name, kind, entries)
                 for name, kind in kinds.items()
@@ -111,15 +109,15 @@ class Decoder:
 
 def _runs_of(entries: Mapping[str, Any]) -> list[_Run]:
     runs: list[_Run] = []
-    run_goes_on_with = None
+    shape, dtype, end = None, None, None
     for name, entry in entries.items():
-        dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        if shape and (dtype, shape, start) == run_goes_on_with:
-            runs[-1].names.append(name)
-            runs[-1].shape[0] += 1
+        start, stop = entry["data_offsets"]
+        if entry["shape"] == shape and entry["dtype"] == dtype and start == end and shape:
+            runs[-1][0].append(name)
         else:
-            runs.append(_Run([name], [1, *shape], dtype, start))
-        run_goes_on_with = dtype, shape, end
+            shape, dtype = entry["shape"], entry["dtype"]
+            runs.append(([name], shape, _DTYPES[dtype], start))
+        end = stop
     return runs
 
 
@@ -136,12 +134,14 @@ def _builder(name: str, kind: str, entries: Mapping[str, Any]) -> _Builder:
     levels: list[str] = []
     while (level := f"{name}:row_splits:{len(levels)}") in entries:
         levels.append(level)
+    if len(levels) == 1:
+        return lambda arrays: Ragged(values(arrays), (arrays[levels[0]],))
     return lambda arrays: Ragged(values(arrays), tuple(map(arrays.__getitem__, levels)))
 
 
 def _tensor_builder(name: str, entries: Mapping[str, Any]) -> _Builder:
     if name in entries:
-        return lambda arrays: arrays[name]
+        return itemgetter(name)
     sizes, data = f"{name}:sizes", f"{name}:bytes"
     return lambda arrays: _strings(arrays[sizes], arrays[data].data)
 
@@ -152,4 +152,5 @@ def _strings(sizes: Array, data: memoryview) -> Array:
     else:
         bounds = pairwise([0, *sizes.cumsum().tolist()])
         strings = map(bytes, [data[start:end] for start, end in bounds])
-    return np.fromiter(strings, object, sizes.size).reshape(sizes.shape)
+    flat = np.fromiter(strings, object, sizes.size)
+    return flat if sizes.ndim == 1 else flat.reshape(sizes.shape)
