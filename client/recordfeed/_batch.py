@@ -6,7 +6,9 @@ from typing import Any, Self
 import numpy as np
 
 from recordfeed._arrays import Rows, chosen_rows
-from recordfeed._parts import Parts
+from recordfeed._parts import Padded, Parts, Ragged, Sparse
+
+__all__ = ["Batch", "Padded", "Ragged", "Sparse"]  # stored pickles look for the parts here
 
 
 class Batch(dict[str, Any]):

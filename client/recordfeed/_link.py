@@ -35,7 +35,7 @@ class _Response(http.client.HTTPResponse):
 
     def readinto(self, buffer: Any) -> int:
         """Most reads lie within one chunk, and need none of the general case's steps."""
-        left = self.chunk_left or 0
+        left = self.chunked and (self.chunk_left or 0)
         if 0 < len(buffer) <= left and self.fp:
             count = self.fp.readinto(buffer)
             self.chunk_left = left - count

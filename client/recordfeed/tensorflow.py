@@ -74,6 +74,10 @@ def _length_of(stream: Stream) -> int | None:
         return len(stream)
     except TypeError:
         return None
+    except Error as error:
+        if error.code != "data_loss":
+            raise
+        return None  # the pass raises it, after the batches that come before the damage
 
 
 def _declaring(batches: Any, length: int) -> Any:

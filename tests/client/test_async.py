@@ -4,7 +4,9 @@ The other modules here run their tests against both clients, through the fixture
 """
 
 import asyncio
+import shutil
 import socket
+import subprocess
 from itertools import count
 
 import anyio
@@ -12,7 +14,7 @@ import pytest
 
 import recordfeed
 from tests.support.awaited import connections_to
-from tests.support.http import eventually
+from tests.support.http import Server, eventually
 from tests.support.order import epoch_order
 from tests.support.records import write_ids
 
@@ -106,3 +108,24 @@ async def test_tasks_that_share_a_queue_get_each_batch_once(server, folder, tran
         await queue.delete()
     assert sorted(index for index, _ in taken) == list(range(40))
     assert len({taker for _, taker in taken}) > 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+async def test_tls_and_a_token(tmp_path):
+    write_ids(tmp_path / "data", [500], padding=3000)
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test"
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run([*request.split(), *files], check=True, capture_output=True)
+    flags = ["--tls-cert", cert, "--tls-key", key]
+    with Server(tmp_path / "data", *flags, env={"RECORDFEED_TOKEN": "secret"}) as server:
+        async with recordfeed.AsyncClient(server.url, "secret", ca_file=str(cert)) as client:
+            for transport in ("http", "ws"):
+                stream = client.stream(".", num_epochs=3, transport=transport)
+                assert sum([batch.size async for batch in stream]) == 1500
+                await anext(aiter(stream))  # left open
+        with pytest.raises(recordfeed.Error, match="unauthenticated"):
+            await recordfeed.AsyncClient(server.url, "wrong", ca_file=str(cert)).files(".")
+        with pytest.raises(recordfeed.Error, match="CERTIFICATE_VERIFY_FAILED"):
+            await recordfeed.AsyncClient(server.url).files(".")
+        eventually(lambda: not connections_to(server))

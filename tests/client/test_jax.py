@@ -6,14 +6,18 @@ from importlib.util import find_spec
 
 import pytest
 
+from app.sample_data import write_sample
 from tests.support.http import Server
 from tests.support.network import isolated
 from tests.support.records import example, write_records
+from tests.support.reference import PROJECT
 
 # In a process of its own, since JAX's threads make the forks of later tests unsafe.
 PROGRAM = """
 import sys, jax, numpy as np, recordfeed.jax
+from tests.support.manual import run_example
 
+run_example("jax", sys.argv[1])
 tokens = {"dtype": "int64", "key": "tokens"}
 features = {kind: tokens | {"kind": kind} for kind in ("ragged", "sparse")} | {
     "name": "string",
@@ -21,7 +25,7 @@ features = {kind: tokens | {"kind": kind} for kind in ("ragged", "sparse")} | {
     "padded": tokens | {"kind": "padded", "length": 3},
 }
 client = recordfeed.Client(sys.argv[1])
-batches = list(client.stream(".", features=features, batch_size=3, num_epochs=1, shuffle=False))
+batches = list(client.stream("part", features=features, batch_size=3, num_epochs=1, shuffle=False))
 assert len(batches) == 4
 traces = []
 
@@ -54,7 +58,8 @@ assert len(joined["padded"].values) == 12 and "name" not in joined and not vars(
 def test_a_jitted_step_takes_batches_and_is_compiled_once(tmp_path):
     records = [example(tokens=[n] * (n % 3 + 1), name=[b"%d" % n]) for n in range(12)]
     write_records(tmp_path / "part", records)
+    write_sample(tmp_path)
     with isolated(), Server(tmp_path) as server:
         command = [sys.executable, "-c", PROGRAM, server.url]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 import recordfeed
+from app.sample_data import write_sample
 from tests.support.http import Server
 from tests.support.network import isolated
 from tests.support.records import write_ids
+from tests.support.reference import PROJECT
 
 SCRIPT = Path(__file__).with_name("trainers.py")
 RECORDS = 54  # 7 steps of 8
@@ -27,14 +29,15 @@ class Run:
         if not all(map(find_spec, needs)):
             pytest.skip(f"needs {needs}")
         (root := folder / "root").mkdir()
-        write_ids(root, [20, RECORDS - 20])
+        write_sample(root)
+        write_ids(root / "ids", [20, RECORDS - 20])
         self._folder = folder
         with isolated(), Server(root) as server:
             _run([sys.executable, *launcher, SCRIPT, name, server.url, folder], folder)
             client = recordfeed.Client(server.url)
 
             def passes(count=4, **options):
-                stream = client.stream(".", features=["id"], **{"num_epochs": 1} | options)
+                stream = client.stream("ids", features=["id"], **{"num_epochs": 1} | options)
                 return [batch["id"].tolist() for _ in range(count) for batch in stream]
 
             self.ranks = [passes(batch_size=4, rank=rank, world_size=2) for rank in (0, 1)]
@@ -54,6 +57,7 @@ class Run:
 
 def _run(command, folder):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([str(PROJECT), str(PROJECT / "client")])
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             command, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True
@@ -85,7 +89,7 @@ def test_torchrun_accelerate_and_hugging_face(tmp_path):
 
 
 def test_lightning_and_ranks_that_are_forked(tmp_path):
-    run = Run(tmp_path, "lightning", [], ["torch", "accelerate", "lightning"])
+    run = Run(tmp_path, "lightning", [], ["torch", "accelerate", "lightning", "torchdata"])
     run.check("forked", 0, 14, run.reports("forks"))
     run.check("plain", 0, 21)
     resumes = {"": 0, " after step=9": 9, " after step=14": 14, " after epoch=1": 14}

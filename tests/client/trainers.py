@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import recordfeed
 from recordfeed.torch import Dataset, Loader
+from tests.support.manual import run_example
 
 NAME, URL, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 FEATURES = {"id": "int64", "ids": {"dtype": "int64", "kind": "ragged", "key": "id"}}
@@ -22,7 +23,7 @@ seen = {}
 
 
 def dataset(**options):
-    return Dataset(URL, ".", **{"features": FEATURES, "batch_size": 4, "num_epochs": 1} | options)
+    return Dataset(URL, "ids", **{"features": FEATURES, "batch_size": 4, "num_epochs": 1} | options)
 
 
 def note(case, batch):
@@ -124,6 +125,8 @@ def under_torchrun():
     note_all("variables", DataLoader(dataset(), batch_size=None, num_workers=1))
     with_accelerate()
     with_hugging_face()
+    for library in ("accelerate", "transformers"):
+        run_example(library, URL)
     report(dist.get_rank())
     dist.destroy_process_group()
 
@@ -206,6 +209,8 @@ def under_lightning():
     if "LOCAL_RANK" not in os.environ:  # the launcher has yet to start the second process
         torch.multiprocessing.start_processes(forked_rank, (dataset(),), 2, start_method="fork")
         alone_with_accelerate()
+        for library in ("torchdata", "lightning"):
+            run_example(library, URL)
         fit_and_resume("unsized", alone(Unsized))
         fit_and_resume("stretches", alone(num_epochs=0, max_batches=7))
         fit_and_resume("limited", alone(), limit_train_batches=3)

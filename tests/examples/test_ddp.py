@@ -108,24 +108,18 @@ def test_it_beats_the_majority_class(unbroken):
     assert int(found[1]) > 4000 and float(found[2]) > float(found[3]) + 0.05
 
 
-def test_a_killed_server_changes_nothing(taxi_server, unbroken, tmp_path):
-    with trainers(taxi_server, tmp_path) as run:
-        run.wait_for(f"step {SAVE_EVERY}:")
-        taxi_server.kill()
-        taxi_server.start()
-        _, weights = run.finish()
-    assert weights == unbroken[1]
-    # The kill landed mid-stream: the new server sent both ranks the rest of their batches.
-    rest = re.findall(r"reason='max_batches'.* batches=(\d+)", taxi_server.log())
-    assert len(rest) == 2 and all(0 < int(count) < STEPS for count in rest), taxi_server.log()
-
-
-def test_killed_trainers_resume_to_the_same_weights(taxi_server, unbroken, tmp_path):
+def test_killed_trainers_and_a_killed_server_change_nothing(taxi_server, unbroken, tmp_path):
     with trainers(taxi_server, tmp_path, workers=2) as run:
-        run.wait_for(f"step {3 * SAVE_EVERY}:")
+        run.wait_for(f"step {SAVE_EVERY}:")
     saved = torch.load(tmp_path / "checkpoint.pt")["step"]
     assert 0 < saved < STEPS
     with trainers(taxi_server, tmp_path, workers=1) as run:
+        run.wait_for(f"step {saved + SAVE_EVERY}:")
+        taxi_server.kill()
+        taxi_server.start()
         output, weights = run.finish()
+    # The kill landed mid-stream: the new server sent both ranks the rest of their batches.
+    rest = re.findall(r"reason='max_batches'.* batches=(\d+)", taxi_server.log())
+    assert len(rest) == 2 and all(0 < int(n) < STEPS - saved for n in rest), taxi_server.log()
     assert output.count(f"resumes after step {saved}") == 2
     assert weights == unbroken[1]
