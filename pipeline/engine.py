@@ -87,7 +87,9 @@ class Engine:
         self._check_room()
         plan = await plan_stream(options, self.catalog, self.snapshots.open)
         self._check_room()
-        follower = Follower(plan.feed, plan.start, options.member, self.feeds, self.resources)
+        follower = Follower(
+            plan.feed, plan.start, (options.rank, options.step_offset), self.feeds, self.resources
+        )
         stream = Stream(plan, follower, render, self.resources, self._closed)
         self.streams[stream] = next(self._numbers)
         if not self._watching:

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.catalog.choice import Choice, Part, TfdsSource, part_of, parts_of
 from pipeline.catalog.codecs import has_newer_codec
 from pipeline.catalog.indexer import Indexer
-from pipeline.catalog.listings import Listings
+from pipeline.catalog.listings import Listings, Member
 from pipeline.options.features import FeatureOptions
 from pipeline.options.sources import ChoiceOptions
 from pipeline.ordering.global_kernels import UNREADABLE
@@ -79,7 +79,7 @@ class Catalog:
         return anyio.current_time() + self.patience
 
     async def source(
-        self, pattern: str | Sequence[str], compression_type: str = "", member: Hashable = None
+        self, pattern: str | Sequence[str], compression_type: str = "", member: Member | None = None
     ) -> Source:
         """`member` tells the ranks of a job apart, which may then share one listing."""
 
@@ -98,7 +98,7 @@ class Catalog:
         key = pattern if isinstance(pattern, str) else tuple(pattern), compression_type
         return await self._listings.get(key, member, list_files)
 
-    async def choose(self, options: ChoiceOptions, member: Hashable = None) -> Choice:
+    async def choose(self, options: ChoiceOptions, member: Member | None = None) -> Choice:
         """Finds the files. It reads no records."""
         if options.tfds is None:
             assert options.file_pattern is not None, "check_source comes first"
@@ -234,7 +234,7 @@ class Catalog:
         return survey
 
     async def _tfds(
-        self, path: str, split: Split | None, compression_type: str, member: Hashable
+        self, path: str, split: Split | None, compression_type: str, member: Member | None
     ) -> Source:
         async def list_files() -> Source:
             dataset = await open_dataset(self.storage, path, self.limits, self.resources.disk)

@@ -21,6 +21,7 @@ from pipeline.selection.sieve import Sieve
 from pipeline.storage.base import File
 from pipeline.tensors.types import Array
 
+TOO_LARGE = "give each server a part of the files with num_shards"
 _FAULTS_KEPT = 1000  # of one file
 
 
@@ -97,9 +98,10 @@ async def build(
     """`on_progress` is told of stored bytes as they are dealt with."""
     own = {each.name: getattr(source, each.name) for each in fields(Source) if each.init}
     watched, drafts = _Watched(**own, plain_only=plain_only), dict[int, _Draft]()
+    records = 0
     with (
         Scan(watched, resources, wanted, skim=sieve is None) as scan,
-        closing(Allowance(resources.budget, "building the index")) as memory,
+        closing(Allowance(resources.budget, "building the index", remedy=TOO_LARGE)) as memory,
     ):
         async for number, item in scan:
             file = source.files[number]
@@ -107,6 +109,8 @@ async def build(
             # A compressed file's last part is counted only at its end.
             counted = min(draft.read, file.size)
             if isinstance(item, Chunk):
+                records += len(item)
+                memory.claim(scan, records * (8 if sieve else 4))
                 await resources.compute.run(draft.add_chunk, item, Meter(source.limits, memory))
                 on_progress(min(draft.read, file.size) - counted)
             elif isinstance(item, Damage):

@@ -10,12 +10,13 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from pipeline.catalog.index_building import build, compressed
+from pipeline.catalog.index_building import TOO_LARGE, build, compressed
 from pipeline.catalog.index_files import IndexFiles
 from pipeline.ordering.index import FileIndex, FileLengths
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import DataLoss, Error, Unavailable, reportable
 from pipeline.runtime.limits import MIB
+from pipeline.runtime.memory import Allowance, Budget
 from pipeline.runtime.resources import Resources
 from pipeline.selection.sieve import Sieve
 from pipeline.storage.base import File
@@ -31,6 +32,19 @@ class SourceIndex:
     lengths: list[FileLengths]  # empty without a sieve
     nbytes: int
     is_stored: bool
+    _memory: Allowance | None = None
+    _users: int = 0
+
+    def claim(self, budget: Budget) -> None:
+        """It is charged once, for as long as any feed uses it."""
+        self._memory = self._memory or Allowance(budget, "the index", self.nbytes, remedy=TOO_LARGE)
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if self._memory and not self._users:
+            self._memory.close()
+            self._memory = None
 
     def shard(self, index: int, count: int) -> "SourceIndex":
         files, lengths = self.files[index::count], self.lengths[index::count]
@@ -50,6 +64,7 @@ class SourceIndex:
 class Build:
     total: int  # stored bytes
     done: int = 0
+    asked: float = 0
     finished: anyio.Event = field(default_factory=anyio.Event)
     result: SourceIndex | Error | None = None
 
@@ -73,6 +88,8 @@ class Indexer:
     ) -> SourceIndex:
         """At the deadline it raises Unavailable with `progress`, and the build goes on."""
         key = source.identity, sieve and sieve.identity, plain_only
+        if key in self.builds:
+            self.builds[key].asked = anyio.current_time()
         if index := self._in_use.get(key):
             return index
         if key not in self.builds:
@@ -108,8 +125,10 @@ class Indexer:
         except Exception as failure:
             started.result = reportable(failure)
         started.finished.set()
-        if key not in self._recent:
-            await anyio.sleep(_SECONDS_TO_COLLECT)
+        started.asked = anyio.current_time()
+        is_at_hand = key in self._recent and self._recent[key].is_stored
+        while not is_at_hand and anyio.current_time() < started.asked + _SECONDS_TO_COLLECT:
+            await anyio.sleep_until(started.asked + _SECONDS_TO_COLLECT)
         if self.builds.get(key) is started:
             del self.builds[key]
 
@@ -147,9 +166,8 @@ class Indexer:
 
         async def keep(number: int, index: FileIndex, measured: FileLengths | None) -> None:
             nonlocal is_stored
-            if indexes[number] is None:
-                indexes[number] = index
-                is_stored &= await disk.run(self.stored.store_index, files[number], index)
+            indexes[number] = index
+            is_stored &= await disk.run(self.stored.store_index, files[number], index)
             if sieve and measured:
                 lengths[number] = measured
                 store = self.stored.store_lengths
@@ -175,5 +193,6 @@ class Indexer:
         for number, file in enumerate(files):
             if indexes[number] is None:
                 indexes[number] = self.stored.load_index(file)
-            if sieve:
-                lengths[number] = self.stored.load_lengths(file, sieve.identity)
+            if sieve and (index := indexes[number]) is not None:
+                found = self.stored.load_lengths(file, sieve.identity)
+                lengths[number] = found if found and len(found.lengths) == len(index) else None

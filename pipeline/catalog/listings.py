@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from weakref import WeakValueDictionary, finalize
 
 import anyio
@@ -12,10 +13,17 @@ from pipeline.reading.source import Source
 _SECONDS_FOR_A_JOB_TO_START = 60
 
 
+class Member(NamedTuple):
+    """One of a job's ranks, or of their loader workers."""
+
+    job: Hashable  # what all of them have in common
+    place: Hashable
+
+
 @dataclass
 class _Listed:
-    finished: float
-    members: set[Hashable] = field(default_factory=set)
+    finished: float = 0
+    members: set[Member | None] = field(default_factory=set)
 
 
 class Listings:
@@ -27,7 +35,7 @@ class Listings:
         self._locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
 
     async def get(
-        self, key: Hashable, member: Hashable | None, list_files: Callable[[], Awaitable[Source]]
+        self, key: Hashable, member: Member | None, list_files: Callable[[], Awaitable[Source]]
     ) -> Source:
         """A member that asks a second time belongs to a new job or pass, and gets a new list."""
         asked = time.monotonic()
@@ -35,21 +43,19 @@ class Listings:
             source, listed = self._sources.get(key), self._listed.get(key)
             if source is None or listed is None or not _serves(listed, member, asked):
                 fresh = await list_files()
-                if source is None or source != fresh:
+                if source is None or listed is None or source != fresh:
                     source = self._sources[key] = fresh
                     finalize(source, self._listed.pop, key, None)
-                listed = self._listed[key] = _Listed(time.monotonic())
+                    listed = self._listed[key] = _Listed()
+                listed.finished = time.monotonic()
             listed.members.add(member)
             return source
 
 
-def _serves(listed: _Listed, member: Hashable | None, asked: float) -> bool:
+def _serves(listed: _Listed, member: Member | None, asked: float) -> bool:
     if listed.finished >= asked:
         return True
-    is_recent = asked - listed.finished < _SECONDS_FOR_A_JOB_TO_START
-    return (
-        is_recent
-        and member is not None
-        and member not in listed.members
-        and None not in listed.members
-    )
+    if member is None or asked - listed.finished > _SECONDS_FOR_A_JOB_TO_START:
+        return False
+    jobs = {each and each.job for each in listed.members} - {None}
+    return jobs == {member.job} and member not in listed.members

@@ -110,14 +110,6 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
             given = {"edition": given["_edition"]} | given
         return super().prepare(given, context)
 
-    @property
-    def member(self) -> tuple[int, int, int, int] | None:
-        """Which of a job's ranks and loader workers asks. None for a lone trainer."""
-        is_alone = self.world_size * self.step_stride == 1
-        return (
-            None if is_alone else (self.rank, self.world_size, self.step_offset, self.step_stride)
-        )
-
     def check(self, limits: Limits) -> None:
         """What no single option can tell."""
         limits.check("max_batch_size", self.batch_size, "batch_size", option="batch_size")

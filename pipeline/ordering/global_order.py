@@ -36,7 +36,8 @@ class GlobalOrder:
     draws: Draws
     parts: Table  # as the kernel takes them
     starts: Ints  # the records before each part, and then all
-    fault_of: Callable[[int, int], Error]  # by file and record; it keeps the index alive too
+    fault_of: Callable[[int, int], Error]  # by file and record
+    holds: object  # keeps the index at the addresses in `parts`
 
     def first(self, epoch: int) -> Permuted:
         return Permuted(epoch)

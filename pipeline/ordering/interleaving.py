@@ -14,6 +14,7 @@ from pipeline.ordering.buffer_kernels import (
     AT_OFFSET,
     COUNT,
     ENTERED,
+    FRAMING,
     LANE,
     LANE_HOLD,
     NEXT,
@@ -149,7 +150,8 @@ class Interleaving:
             if isinstance(entry, Found):
                 references = self._tables[row.item(ORDINAL)] = entry.references
                 serial = self._buffer.keep(entry.hold, self._lanes[:, LANE_HOLD].tolist())
-                row[TABLE:] = references.ctypes.data, len(references), 0, entry.framing, serial
+                row[TABLE], row[COUNT], row[NEXT] = references.ctypes.data, len(references), 0
+                row[FRAMING], row[LANE_HOLD] = entry.framing, serial
                 return
             if isinstance(entry, Fault):
                 self._passed_large_damage |= entry.hidden_from_skimming

@@ -6,7 +6,8 @@ from pipeline.native.intrinsics import bytes_at, copy, load64, prefetch
 from pipeline.native.jit import Ints, MutableBytes, Table, inline, kernel
 
 # ADDRESS is where the record's SIZE bytes are held in memory, or 0 if they must be fetched from
-# its frame at OFFSET. It stands for LENGTH of its tokens, from FIRST on.
+# its frame at OFFSET. It stands for LENGTH of its tokens, from FIRST on: all of them, as a
+# sieve has measured them, until a group cuts it into pieces.
 ADDRESS, SIZE, SOURCE, EPOCH, FILE, NUMBER, OFFSET, FIRST, LENGTH, COLUMNS = range(10)
 ROW_BYTES = 8 * COLUMNS
 
@@ -53,10 +54,22 @@ def gather(references: Table, bounds: Ints, out: MutableBytes) -> None:
 
 
 @kernel
-def held_bytes(references: Table) -> int:
+def stored_bytes(references: Table) -> int:
+    """A record that is cut into pieces counts once, where it begins."""
     total = 0
     for row in range(len(references)):
-        total += references[row, SIZE] if references[row, ADDRESS] else 0
+        total += 0 if references[row, FIRST] else references[row, SIZE]
+    return total
+
+
+@kernel
+def held_bytes(references: Table) -> int:
+    """The same, of those that are in memory."""
+    total = 0
+    for row in range(len(references)):
+        total += (
+            references[row, SIZE] if references[row, ADDRESS] and not references[row, FIRST] else 0
+        )
     return total
 
 

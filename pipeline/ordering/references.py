@@ -1,4 +1,9 @@
-"""What an order is given of a file: references, and the faults between them."""
+"""What an order is given of a file: references, and the faults between them.
+
+A reference's address is valid while its `Hold` lives. That passes from a `Found` to the shuffle
+buffer, then to each `Run`, `Block` and job that refers to the record. A reference has no address
+if its record is large and local, if it comes from an index, or once its block is old.
+"""
 
 from dataclasses import dataclass
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.native.jit import Ints, Table
 from pipeline.ordering.events import End, Event, Run, Skip, State, TooLong, Wait
-from pipeline.ordering.reference_kernels import ADDRESS, SIZE, held_bytes
+from pipeline.ordering.reference_kernels import ADDRESS, held_bytes, stored_bytes
 from pipeline.ordering.references import new_references
 from pipeline.runtime.errors import DataLoss, Error, reportable
 from pipeline.runtime.limits import MIB, Limits
@@ -144,7 +144,7 @@ class Cutter:
         if not (units := len(run)):
             yield None
             return
-        size = int(run.references[:, SIZE].sum()) + run.references.nbytes
+        size = stored_bytes(run.references) + run.references.nbytes
         step_size = self._schedule.batch_size * self._schedule.world_size
         at = kept = 0
         while at < units:
@@ -173,7 +173,8 @@ class Cutter:
             self._sizes.append(np.diff(run.splits[start : stop + 1]))
             start, stop = run.splits.item(start), run.splits.item(stop)
         self._tables.append(table := run.references[start:stop])
-        self._holds += run.holds, self._memory.hold(table.nbytes)
+        self._holds.append(run.holds)  # before a claim that may fail, since its steps are cut
+        self._holds.append(self._memory.hold(table.nbytes))
 
     def _refuse_huge_step(self, more: int) -> None:
         """Before all of it has been read."""
@@ -209,5 +210,4 @@ class Cutter:
         block, step = Block(self._steps, references, splits, self._holds, nbytes), self._step
         self._most_steps = min(2 * self._most_steps, _MOST_STEPS_A_BLOCK)
         self._begin_block(step.before)
-        self._step.skipped, self._step.too_long = step.skipped, step.too_long
         return block

@@ -94,7 +94,9 @@ class ReaderPool(Generic[Entry]):
         self._source = source
         self._plan = plan
         self._resources = resources
-        self._size = min(max(parallelism, lanes), len(source.files))
+        self._size = max(
+            min(parallelism, len(source.files)), lanes
+        )  # a file may fill several lanes
         # The order does not depend on the read-ahead, so it gives way as memory fills up.
         affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
         window = int(min(source.storage.window, affordable) * share)

@@ -34,7 +34,7 @@ class Scan:
     ) -> None:
         chosen = range(len(source.files)) if indexes is None else list(indexes)
         self._files_left = len(chosen)
-        self._lane_count = lanes
+        self._lane_count = lanes = min(lanes, len(chosen))
         self._lanes: list[FileQueue[Item]] = []
         plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
         self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources, skim=skim)

@@ -7,9 +7,10 @@ from itertools import accumulate
 import numpy as np
 
 from pipeline.native.jit import Bytes, Ints, Table
+from pipeline.reading import snappy
 from pipeline.reading.inflate import BrokenCompression
 from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, quoted
-from pipeline.snapshots import kernels, snappy
+from pipeline.snapshots import kernels
 from pipeline.snapshots.kernels import COLUMN, FAULTS, LENGTH, MOST_AXES
 from pipeline.snapshots.members import VARIANT, Member
 from pipeline.snapshots.messages import SnapshotRecord, SnapshotTensorMetadata, parsed

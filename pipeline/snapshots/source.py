@@ -13,10 +13,10 @@ from pipeline.reading.decoder import FileDecoder
 from pipeline.reading.framing import Framer
 from pipeline.reading.inflate import MOST_DEFLATE_RATIO, inflater_for
 from pipeline.reading.items import Decoder, Place
+from pipeline.reading.snappy import MOST_SNAPPY_RATIO, SnappyBlocks
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import DataLoss, InvalidArgument, quoted
 from pipeline.snapshots.decoding import ElementDecoder, LengthFramer, compression_of
-from pipeline.snapshots.snappy import MOST_SNAPPY_RATIO, SnappyBlocks
 from pipeline.storage.base import File, Folder, Storage
 
 

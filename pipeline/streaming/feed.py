@@ -6,6 +6,7 @@ starts another at its own position, and gets the same bytes.
 
 from collections import deque
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -69,11 +70,12 @@ class Feed:
         self.failure: Error | None = None
         self.followers = 0
 
-        indexes = sum(source.index.nbytes for source in plan.sources if source.index)
+        with ExitStack() as claims:
+            for index in filter(None, (source.index for source in plan.sources)):
+                index.claim(resources.budget)
+                claims.callback(index.release)
+            self._indexes = claims.pop_all()
         self.memory = Allowance(resources.budget, "the shuffle buffer", keep_peak=True)
-        self._index_memory = Allowance(
-            resources.budget, "the index", indexes, remedy="use num_shards"
-        )
         share = 1 / max(sum(bool(source.parallelism) for source in plan.sources), 1)
         self._readers = [
             SourceReader(number, source, share, self.memory, resources)
@@ -118,7 +120,7 @@ class Feed:
         for reader in self._readers:
             reader.close()
         self.memory.close()
-        self._index_memory.close()
+        self._indexes.close()
         self._ahead.clear()
         self._tail.clear()
         self._steps.clear()

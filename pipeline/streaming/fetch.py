@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -41,7 +41,10 @@ class Changed(Exception):
 class Fetch:
     """Make it, and call `read_cached` and `records`, on a compute thread."""
 
-    def __init__(self, references: Table, sources: Sequence[SourcePlan], admit: Admit) -> None:
+    def __init__(
+        self, references: Table, counts: Sequence[int], sources: Sequence[SourcePlan], admit: Admit
+    ) -> None:
+        self._starts = [0, *accumulate(counts)]  # of each batch's references
         self._references = references
         self._sources = sources
         self._storage = sources[0].source.storage
@@ -50,7 +53,9 @@ class Fetch:
         self._admit = admit
         self.bytes_read = 0
         if not self._all_held:
-            admit(size := self._bounds.item(-1))
+            self._check(int(np.diff(self._bounds[self._starts]).max()))
+            size = self._bounds.item(-1)
+            admit(size if self._storage.is_local else 2 * size)  # and the store's replies
             self._data = np.empty(size + PADDING, np.uint8)
             self._verdicts = np.where(references[:, ADDRESS], SOUND, UNREAD)
 
@@ -77,22 +82,21 @@ class Fetch:
             await all_of(reads, _IN_FLIGHT)
         # On disk, this finds out why a read fell short.
         requests = (
-            partial(self._request, file, neighbours)
+            partial(self._request, file, neighbours, resources)
             for file, rows in self._unread()
             for neighbours in self._neighbours(rows)
         )
         await all_of(requests, _IN_FLIGHT)
 
-    def records(self, start: int, stop: int) -> tuple[Records, dict[int, Error]]:
-        """Of these references, with the faults of those that are damaged. Raises Changed."""
+    def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
+        """With the faults of those that are damaged. Raises Changed."""
+        start, stop = self._starts[batch : batch + 2]
         references, first = self._references[start:stop], self._bounds.item(start)
         bounds = self._bounds[start : stop + 1] - first
         size = bounds.item(-1)
-        self._sources[0].source.limits.check(
-            "max_batch_bytes", size, "bytes of records in one batch"
-        )
         faults = {}
         if self._all_held:  # a step at a time, so that the parser finds them in the CPU's cache
+            self._check(size)
             self._admit(size)
             data = np.empty(size + PADDING, np.uint8)
         else:
@@ -101,6 +105,10 @@ class Fetch:
             faults = {row: self._fault(start + row) for row in damaged}
         reference_kernels.gather(references, bounds, data)
         return Records(data, bounds), faults
+
+    def _check(self, size: int) -> None:
+        limits = self._sources[0].source.limits
+        limits.check("max_batch_bytes", size, "bytes of records in one batch")
 
     def _unread(self) -> Iterator[tuple[File, Ints]]:
         """Each file with its rows, by offset."""
@@ -146,14 +154,13 @@ class Fetch:
         is_apart = (starts[1:] - ends[:-1] > _GAP_BYTES) | (np.diff(starts // _REQUEST_BYTES) != 0)
         return np.split(rows, np.flatnonzero(is_apart) + 1)
 
-    async def _request(self, file: File, rows: Ints) -> None:
+    async def _request(self, file: File, rows: Ints, resources: Resources) -> None:
         last = self._references[rows[-1]]
         start = self._references.item(rows.item(0), OFFSET)
         stop = min(int(last[OFFSET] + last[SIZE]) + HEADER + FOOTER, file.size)
         stored = await self._storage.read(file, start, stop - start) if stop > start else NO_BYTES
-        fetch_kernels.copy_frames(
-            stored, start, self._references, rows, self._bounds, self._data, self._verdicts
-        )
+        places = self._references, rows, self._bounds, self._data, self._verdicts
+        await resources.compute.run(fetch_kernels.copy_frames, stored, start, *places)
 
     def _fault(self, row: int) -> Error:
         source, number = self._references[row, [SOURCE, NUMBER]].tolist()

@@ -10,7 +10,17 @@ from pipeline.catalog.choice import Part
 from pipeline.catalog.indexer import SourceIndex
 from pipeline.ordering import reference_kernels
 from pipeline.ordering.events import Entries, Wait, Wanted
-from pipeline.ordering.reference_kernels import LENGTH, SIZE
+from pipeline.ordering.reference_kernels import (
+    ADDRESS,
+    COLUMNS,
+    EPOCH,
+    FILE,
+    LENGTH,
+    NUMBER,
+    OFFSET,
+    SIZE,
+    SOURCE,
+)
 from pipeline.ordering.references import Fault, Found, new_references, relocated
 from pipeline.reading.items import Chunk, Damage, Item, Place
 from pipeline.reading.pool import FileQueue, ReaderPool
@@ -180,9 +190,9 @@ class _Refiner:
         is_large = offset >= number * LARGE_RECORD or not len(chunk.data)
         held = not (is_plain and is_large and self.plan.source.storage.is_local)
         address = chunk.data.ctypes.data + chunk.bounds.item(0) + chunk.head if held else 0
-        where = self.source, self.epoch, self.part.file, chunk.first.number, chunk.first.offset
-        references = new_references(len(chunk))
-        first = np.array([address, 0, *where, 0, 0])
+        references, first = new_references(len(chunk)), np.zeros(COLUMNS, np.int64)
+        first[ADDRESS], first[SOURCE], first[EPOCH] = address, self.source, self.epoch
+        first[FILE], (first[OFFSET], first[NUMBER]) = self.part.file, chunk.first
         reference_kernels.refer(chunk.bounds, chunk.head, chunk.tail, first, references)
         framing = chunk.head + chunk.tail
         if self.plan.sieve is None:

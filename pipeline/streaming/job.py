@@ -41,7 +41,7 @@ class Outcome:
 class _Slice(NamedTuple):
     records: Table  # each once
     pieces: Table  # as the units have them, so that a record which is cut may come again
-    owners: Ints | None  # each piece's record, unless they are the same
+    records_of_pieces: Ints | None  # unless they are the same
     splits: Ints | None
 
 
@@ -61,23 +61,22 @@ class Job:
         """Whether it is done. If not, call `fetch.read_rest`, and then `finish`."""
         self._slices = [self._slice(outcome.step) for outcome in self._wanted]
         references = np.concatenate([each.records for each in self._slices])
-        self.fetch = Fetch(references, self._plan.feed.sources, self._meter.charge)
+        sizes = [len(each.records) for each in self._slices]
+        self.fetch = Fetch(references, sizes, self._plan.feed.sources, self._meter.charge)
         if is_at_hand := self.fetch.read_cached():
             self.finish()
         return is_at_hand
 
     def finish(self) -> None:
         """Raises Changed. Any other failure is its step's."""
-        start = 0
-        for outcome, own in zip(self._wanted, self._slices, strict=True):
+        for number, (outcome, own) in enumerate(zip(self._wanted, self._slices, strict=True)):
             try:
-                self._make_batch(outcome, own, *self.fetch.records(start, start + len(own.records)))
+                self._make_batch(outcome, own, *self.fetch.records(number))
             except Changed:
                 raise
             except Exception as failure:
                 outcome.failure = reportable(failure)
                 return
-            start += len(own.records)
 
     def _slice(self, step: Step) -> _Slice:
         options = self._plan.options
@@ -85,7 +84,7 @@ class Job:
         if not self._plan.packer or not pieces[:, FIRST].any():
             return _Slice(pieces, pieces, None, splits)
         places = pieces[:, [NUMBER, FILE, EPOCH, SOURCE]]
-        order = np.lexsort(places.T)
+        order = np.lexsort((pieces[:, FIRST], *places.T))  # a record stands for its first piece
         is_new = np.diff(places[order], axis=0, prepend=-1).any(axis=1)
         owners = np.empty(len(pieces), np.int64)
         owners[order] = np.cumsum(is_new) - 1
@@ -116,7 +115,7 @@ class Job:
             splits = np.zeros(1, np.int64) if own.splits is None else own.splits
             places = np.full(len(own.records), -1)
             places[rows] = np.arange(len(rows))
-            owners = places if own.owners is None else places[own.owners]
+            owners = places if own.records_of_pieces is None else places[own.records_of_pieces]
             features = plan.packer.pack(features, own.pieces, owners, splits, self._meter)
             outcome.size = len(splits) - 1
         outcome.body = self._render(features, self._meter)

@@ -108,7 +108,8 @@ def _planned(
 
 def _turns(options: StreamOptions, source: Source, files: int) -> Turns:
     if not options.shuffle:
-        return Turns(files, *source.unshuffled_turns())
+        lanes, turn_size = source.unshuffled_turns()
+        return Turns(files, min(lanes, files), turn_size)
     lanes = min(options.file_parallelism, files)
     return Turns(files, lanes, RECORDS_A_TURN, options.file_buffer_size)
 
@@ -124,7 +125,7 @@ def _global_order(number: int, draws: Draws, plan: SourcePlan, index: SourceInde
         counts.append(len(range(len(own))[first:stop]))
     parts = np.array(rows, np.int64).reshape(-1, PART_COLUMNS)
     starts = splits_of(np.array(counts, np.int64))
-    return GlobalOrder(number, draws, parts, starts, partial(index.fault, plan.source))
+    return GlobalOrder(number, draws, parts, starts, partial(index.fault, plan.source), index)
 
 
 def _grouped(order: Order, options: StreamOptions, draws: Draws, refusal: Any) -> Order:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.catalog.catalog import Catalog
 from pipeline.catalog.choice import Choice, Part, parts_of
+from pipeline.catalog.listings import Member
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering.cursor import Cursors, Stored, refusing_damage, unwrap
 from pipeline.ordering.epochs import Epochs
@@ -72,7 +73,9 @@ class StreamPlan:
             }
         except Error:  # the stream will meet it in its place
             return []
-        return Survey.merged(surveys).absent_features(columns)
+        return await self.catalog.resources.compute.run(
+            lambda: Survey.merged(surveys).absent_features(columns)
+        )
 
     def no_records(self) -> Notice:
         options = self.options
@@ -113,7 +116,7 @@ async def plan_stream(
     max_errors = options.max_errors if options.on_error == "skip" else None
     schedule = Schedule(batch_size, options.world_size, options.drop_remainder, max_errors)
     members = options.world_size * options.step_stride
-    sharing_key = options.member and ascii(
+    described = ascii(
         (
             [(plan.source.identity, plan.sieve and plan.sieve.identity) for plan in sources],
             (settings, by_source, [each.weight for each in chosen], options.on_exhausted),
@@ -127,7 +130,7 @@ async def plan_stream(
     return StreamPlan(
         options,
         catalog,
-        FeedPlan(sources, course, schedule, members, sharing_key),
+        FeedPlan(sources, course, schedule, members, described if members > 1 else None),
         contents.parser,
         contents.columns,
         is_random,
@@ -149,11 +152,17 @@ def _within(source: str | None) -> Iterator[None]:
         raise error.within(source) from None
 
 
+def _member(options: StreamOptions, source: str | None) -> Member | None:
+    job = options.world_size, options.step_stride
+    return None if job == (1, 1) else Member(job, (options.rank, options.step_offset, source))
+
+
 async def _files(options: StreamOptions, catalog: Catalog) -> list[Chosen]:
     chosen = []
     for number, (name, own) in enumerate(options.each_source().items()):
+        member = _member(options, name)
         with _within(name):
-            choice = await catalog.choose(own, options.member and (name, options.member))
+            choice = await catalog.choose(own, member)
             shard = await catalog.shard(choice.source, own.shard_index, own.num_shards)
             if name is not None and not shard.total_bytes:
                 raise empty_source()

@@ -26,9 +26,10 @@ async def as_released(
         )
         if stored == old.shard.digests != chosen.shard.digests:
             chosen = old
-    # Only under `skip` can the release have got past such a file, so only then is each looked at.
+    # Only under `skip` can the release have got past such a file. Otherwise a sample will do, where
+    # each look is a request.
     skips = options.on_error == "skip"
-    newer = await catalog.has_newer_codec(chosen.shard, thorough=skips)
+    newer = await catalog.has_newer_codec(chosen.shard, thorough=skips or source.storage.is_local)
     if newer and skips and isinstance(cursor, cursor_1.Body):
         source = replace(chosen.choice.source, released_codecs_only=True)
         return await _over(chosen, source, _FEWER_CODECS, catalog), False

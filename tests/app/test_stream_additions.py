@@ -179,3 +179,14 @@ def test_a_stored_cursor_goes_on_without_a_file_that_its_release_skipped(server,
         first, *rest = server.messages(**IDS | options | {"on_error": on_error})
         assert version_of(first["cursor"]) == 2 and len(ids_in(rest)) == 118
         assert server.ids(cursor=first["cursor"], **options) == ids_in(rest)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_unparsable_record_in_several_rows_is_counted_once(server, folder, seed):
+    write_records(folder / "part", [example(tokens=list(range(14))), example(id=[1], tokens=[5])])
+    features = {"id": "int64", "tokens": {"dtype": "int64", "kind": "ragged"}}
+    pack = {"length": 4, "method": "best_fit", "too_long": "split"}
+    options = {"file_random_seed": seed, "num_epochs": 1, "on_error": "skip", "pack": pack}
+    assert (
+        server.messages(file_pattern=folder.name, features=features, **options)[-1]["skipped"] == 1
+    )

@@ -1,14 +1,16 @@
 """Ranks on one server share a feed, and none can hold up the others. No constant is shrunk here."""
 
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
 from pipeline.catalog import catalog
 from pipeline.options.stream import StreamOptions
-from pipeline.runtime.errors import DataLoss, NotFound
+from pipeline.ordering.steps import Cutter
+from pipeline.runtime.errors import DataLoss, NotFound, ResourceExhausted
 from pipeline.runtime.limits import MIB, Limits
-from tests.support.engine import ID_OPTIONS, drain, ids_of, with_engine
+from tests.support.engine import ID_OPTIONS, drain, ids_of, stream, with_engine
 from tests.support.order import epoch_order
 from tests.support.records import example, flip_bit, write_ids, write_records
 
@@ -169,6 +171,45 @@ def test_a_new_job_sees_new_files_while_an_old_one_runs(tmp_path):
             rank.stream.close()
 
     with_engine(tmp_path, run)
+
+
+def test_after_a_reconnection_every_rank_of_the_next_pass_sees_new_files(tmp_path):
+    write_ids(tmp_path, [5])
+
+    async def run(engine):
+        ranks = await connect(job(engine, 2))
+        ranks[0].stream.close()
+        await ranks[0].connect()
+        write_ids(tmp_path, [5, 4])
+        ends = [(await drain(engine, world_size=2, rank=rank))[1] for rank in (1, 0)]
+        assert sum(end["records"] for end in ends) == 9
+        for rank in ranks:
+            rank.stream.close()
+
+    with_engine(tmp_path, run)
+
+
+def test_two_parts_of_one_large_file_are_read_side_by_side(documents):
+    batches, _ = stream(documents[0], file_pattern="part-0", split="[:450]+[-40:]", batch_size=500)
+    assert ids_of(batches) == epoch_order([range(450), range(460, 500)])
+
+
+def test_steps_that_are_cut_keep_their_bytes_when_memory_runs_out(documents, monkeypatch):
+    def refuse(cutter, run, start, stop, keep=Cutter._keep):
+        with monkeypatch.context() as patch:
+            patch.setattr(cutter._memory, "hold", Mock(side_effect=ResourceExhausted("full")))
+            keep(cutter, run, start, stop)
+
+    def block(cutter, finish=Cutter._block):
+        blocks.append(finish(cutter))
+        return blocks[-1]
+
+    blocks = []
+    monkeypatch.setattr(Cutter, "_keep", refuse)
+    monkeypatch.setattr(Cutter, "_block", block)
+    with pytest.raises(ResourceExhausted, match="full"):
+        stream(documents[0], batch_size=1, file_buffer_size=10)
+    assert len(blocks[0].references) and blocks[0].holds
 
 
 def test_a_rank_that_resumes_after_an_outage_does_not_inherit_it(tmp_path):
