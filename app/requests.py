@@ -1,7 +1,7 @@
 """Gets options out of a request, from its body or its query string."""
 
 import re
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from mmap import mmap
 from typing import Any, NoReturn, TypeVar
@@ -17,6 +17,7 @@ from pipeline.options.attr import Context
 from pipeline.options.base import Options
 from pipeline.runtime.errors import reportable
 from pipeline.runtime.limits import KIB, MIB
+from pipeline.runtime.tasks import until_cancelled
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=Options)
@@ -117,14 +118,12 @@ async def read_options(model: type[Model], request: Request) -> Model:
     return await validated(model, given, request)
 
 
-async def watched(
-    work: Awaitable[Result], watch: Callable[[], Coroutine[Any, Any, NoReturn]]
-) -> Result:
+async def watched(work: Awaitable[Result], watch: Callable[[], Awaitable[NoReturn]]) -> Result:
     """The work's result, unless `watch` raises first. The failure that comes out is a fresh one,
     which keeps no frame of either alive."""
     try:
         async with anyio.create_task_group() as group:
-            group.start_soon(watch)
+            group.start_soon(until_cancelled, watch)
             result = await work
             group.cancel_scope.cancel()
         return result

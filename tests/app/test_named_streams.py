@@ -301,6 +301,7 @@ def test_an_idle_stream_expires_and_a_client_does_not_make_it_again(tmp_path):
     with Server(tmp_path, "--stream-idle-seconds", 1) as server:
         batches = iter(recordfeed.Client(server.url).queue("q", file_pattern=".", batch_size=1))
         next(batches)
-        eventually(lambda: server.http.get("/v1/streams").json() == {"streams": [], "open": []})
+        eventually(lambda: not server.http.get("/v1/streams").json()["streams"])
+        assert not server.open_streams()
         with pytest.raises(recordfeed.Error, match="not_found"):
             next(batches)
