@@ -52,6 +52,7 @@ def contents_of(
         return Contents(packer.parser, packer.columns, packer, packer.lengths)
     lengths = None
     if budget := options.batch_by_length:
+        _refuse_scalars(budget.by, columns)
         lengths = Lengths([_key_named(name, columns, stored) for name in budget.by], aligned=False)
         columns = [_rounded_up(column, budget) for column in columns]
     return Contents(ExampleParser(columns) if columns else RawRecords(), columns, None, lengths)
@@ -67,6 +68,16 @@ def check_added_names(options: StreamOptions, parser: Parser) -> None:
                 "rename that and give it a `key`"
             )
             raise InvalidArgument(message, option=option, feature=name)
+
+
+def _refuse_scalars(names: Sequence[str], columns: Sequence[Column]) -> None:
+    """Every length would be 1, so the budget would bound nothing that the user meant."""
+    if {*names} <= {column.name for column in columns if column.is_fixed and column.width == 1}:
+        message = (
+            f"batch_by_length.by: the feature {quoted(names[0])} has one stored value a record, "
+            "and a length is a number of stored values; name a ragged or padded feature"
+        )
+        raise InvalidArgument(message, option="batch_by_length", feature=names[0])
 
 
 def _key_named(name: str, columns: Sequence[Column], stored: Sequence[Key]) -> Key:

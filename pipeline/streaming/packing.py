@@ -35,11 +35,13 @@ def _refusal(problem: str, feature: str | None = None) -> InvalidArgument:
 
 def _as_tokens(column: Column) -> Column:
     """All of a record's values are its tokens, even where each record happens to have as many."""
+    if column.width == 1:
+        default = None if column.default is None else column.default.reshape(())
+        column = replace(column, shape=(), default=default)
     if column.is_list:
         return replace(column, kind="padded", length=None)
     if column.is_fixed and column.width == 1:
-        default = None if column.default is None else column.default.reshape(())
-        return replace(column, shape=(), default=default)
+        return column
     shape = () if column.is_fixed and len(column.shape) == 1 else column.shape
     return replace(column, kind="ragged", shape=shape, default=None, length=None)
 
@@ -97,7 +99,8 @@ def _flat_values(name: str, feature: Feature) -> Array:
         raise _refusal(f"the feature {quoted(name)} holds strings; leave it out, or hash it", name)
     levels = len(feature.row_splits) if isinstance(feature, Ragged) else 1
     if levels > 1 or values.ndim != 1 + isinstance(feature, Padded):
-        raise _refusal(f"the feature {quoted(name)} has more than one number for each token", name)
+        problem = "has more than one number for each token, which is one stored value or step"
+        raise _refusal(f"the feature {quoted(name)} {problem}", name)
     return values
 
 
