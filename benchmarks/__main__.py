@@ -24,6 +24,7 @@ ROWS = {
     "tokens": ("tokens", {}, (*PARSERS, "tf.data-service")),
     "images": ("images", {}, (*PARSERS, "tf.data-service")),
     "tabular, batches of 32": ("tabular", {"batch_size": 32}, PARSERS),
+    "tabular, global": ("tabular", {"shuffle": "global"}, ("tf.data", "RecordInput")),
     "tokens-int32": ("tokens", {"features": INT32_TOKENS}, ("tf.data", "RecordInput")),
     "photos": ("photos", {}, ("tf.data", "Pillow")),
     "photos-eval": ("photos-eval", {}, ("tf.data", "Pillow")),

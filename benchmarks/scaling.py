@@ -2,9 +2,11 @@
 
 import http.client
 import re
+import subprocess
 import sys
+import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
 
@@ -14,8 +16,14 @@ import recordfeed
 from benchmarks import datasets, measure
 from benchmarks.datasets import options_of
 from benchmarks.server import ServerProcess
+from pipeline.ordering import cursor_1
+from pipeline.ordering.cursor import Cursors, unwrap
+from pipeline.ordering.global_order import Permuted
+from pipeline.reading.source import Source
+from pipeline.storage.base import File
 
 MB = 1_000_000
+_SAMPLES_A_SECOND = 200
 
 
 def memory_of(server, field):
@@ -53,10 +61,10 @@ def _probe(port, seconds):
     return delays
 
 
-def _print_delays(when, seconds):
+def _print_delays(what, seconds):
     delays = sorted(1000 * delay for delay in seconds)
     print(
-        f"/healthz {when}, of {len(delays)}: median {median(delays):.0f} ms, "
+        f"{what}, of {len(delays)}: median {median(delays):.0f} ms, "
         f"99% {delays[len(delays) * 99 // 100]:.0f} ms, longest {delays[-1]:.0f} ms"
     )
 
@@ -88,8 +96,8 @@ def many_streams(root):
             meanwhile += probing.result()
             afterwards += _probe(server.port, 6)
     print(f"1 stream: {median(one):,.0f} records/s; 32 streams: {median(many):,.0f}")
-    _print_delays("meanwhile", meanwhile)
-    _print_delays("while their memory is given back", afterwards)
+    _print_delays("/healthz meanwhile", meanwhile)
+    _print_delays("/healthz while their memory is given back", afterwards)
 
 
 def memory(root):
@@ -185,7 +193,115 @@ def cost(root):
             )
 
 
-PARTS = [keys, many_streams, memory, small_files, start_and_resume, ranks, cost]
+def light_request(root):
+    """One small batch of a stream of its own, while four other processes stream flat out."""
+    light = options_of(root, "tabular", batch_size=32, max_batches=1, shuffle=False)
+
+    def delays(url):
+        for _ in range(40):
+            start = time.perf_counter()
+            consume(url, **light)
+            yield time.perf_counter() - start
+            time.sleep(0.05)
+
+    with ServerProcess(root) as server, ProcessPoolExecutor(4) as pool:
+        _print_delays("a light request alone", list(delays(server.url)))
+        for workload in ("tabular", "photos"):
+            options = [options_of(root, workload, file_random_seed=seed) for seed in range(4)]
+            heavy = [pool.submit(measure.ours, server.url, each, 7) for each in options]
+            time.sleep(2)
+            seconds = [delay for delay in delays(server.url) if not any(map(Future.done, heavy))]
+            _print_delays(f"a light request beside four streams of {workload}", seconds)
+            wait(heavy)
+
+
+def large_index(root):
+    """A hundred million records: a thousand links to one file of empty ones."""
+    (folder := Path(root, "hundred-million")).mkdir(exist_ok=True)
+    if not (folder / "0999").exists():
+        (folder / "0000").write_bytes(datasets.frame(b"") * 100_000)
+        for copy in range(1, 1000):
+            (folder / f"{copy:04d}").hardlink_to(folder / "0000")
+    options = {"file_pattern": folder.name, "shuffle": "global", "max_batches": 1}
+    with (
+        tempfile.TemporaryDirectory() as state,
+        ServerProcess(root, "--state-dir", state) as server,
+    ):
+        client, idle, start = (
+            recordfeed.Client(server.url),
+            memory_of(server, "VmRSS"),
+            time.perf_counter(),
+        )
+        first = next(iter(client.stream(**options)))
+        stored = sum(file.stat().st_size for file in Path(state).rglob("*.index")) / MB
+        print(
+            f"100 million records: indexed in {time.perf_counter() - start:.1f} s, {stored:.0f} MB "
+            f"on disk, {memory_of(server, 'VmRSS') - idle:.0f} MB in memory"
+        )
+        # Streaming that far would take minutes, and a cursor is only its place.
+        body = unwrap(first.cursor)
+        settings = dict(
+            zip(cursor_1.FILES, Source(None, _listed(folder), None).digests, strict=True)
+        )
+        settings = {
+            "shard_index": 0,
+            "num_shards": 1,
+            "file_random_seed": 301,
+            "shuffle": "global",
+        } | settings
+        for percent in (10, 90):
+            place = Permuted(0, percent * 1_000_000, body.numbers[-1])
+            resumed, runs = options | {"cursor": Cursors(settings, {}).write(place, 0)}, []
+            for _ in range(9):
+                start = time.perf_counter()
+                consume(server.url, **resumed)
+                runs.append(time.perf_counter() - start)
+            print(f"a resume at {percent}%: {1000 * median(runs):.0f} ms")
+
+
+def _listed(folder):
+    return [
+        File(f"{folder.name}/{each.name}", each.stat().st_size, "")
+        for each in sorted(folder.iterdir())
+    ]
+
+
+def serial_shares(root):
+    """Of the server's CPU time. It needs py-spy, and the right to trace a process."""
+    for workload in ("tabular", "sequences", "tokens", "images", "photos"):
+        with ServerProcess(root) as server, tempfile.NamedTemporaryFile("r") as samples:
+            process = psutil.Process(server.process.pid)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(measure.ours, server.url, options_of(root, workload), 7)
+                time.sleep(2)
+                before = sum(process.cpu_times()[:2]), sum(process.threads()[0][1:])
+                flags = f"--gil --nonblocking -r {_SAMPLES_A_SECOND} -d 5 -f raw -p {process.pid}"
+                command = [
+                    Path(sys.executable).with_name("py-spy"),
+                    "record",
+                    *flags.split(),
+                    "-o",
+                    samples.name,
+                ]
+                subprocess.run(command, check=True, capture_output=True)
+                cpu = sum(process.cpu_times()[:2]) - before[0]
+                loop = sum(process.threads()[0][1:]) - before[1]
+            held = sum(int(line.rpartition(" ")[2]) for line in samples) / _SAMPLES_A_SECOND
+        print(f"{workload}: GIL held {held / cpu:.0%}, event loop {loop / cpu:.0%}")
+
+
+PARTS = [
+    keys,
+    many_streams,
+    light_request,
+    memory,
+    small_files,
+    start_and_resume,
+    large_index,
+    ranks,
+    cost,
+    serial_shares,
+]
 
 if __name__ == "__main__":
     datasets.write_missing(sys.argv[1])

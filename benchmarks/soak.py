@@ -1,11 +1,12 @@
 """Fifty clients, good and bad, against one server: `python -m benchmarks.soak [SECONDS]`.
 
-Exits with 1 unless every well-behaved client got its exact sequence and the server came back to
-its idle level. It sends only to the server that it starts, on loopback.
+Exits with 1 unless every well-behaved client got its exact sequence, and the server kept within its
+memory and came back to its idle level. It sends only to the server that it starts, on loopback.
 """
 
 import json
 import random
+import re
 import socket
 import struct
 import subprocess
@@ -18,12 +19,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 import recordfeed
-from tests.support.order import epoch_order
-from tests.support.records import write_ids
+from benchmarks.soak_streams import digests_of, write_kinds
+from pipeline.runtime.limits import Limits
 
 # The real server, which also says how many asyncio tasks it has whenever it is sent a line.
 SERVER = """
@@ -40,23 +40,20 @@ class Counting(Server):
                 loop.call_soon_threadsafe(lambda: print(len(asyncio.all_tasks()), flush=True))
         threading.Thread(target=answer, daemon=True).start()
 
-server = Counting(Settings(root=sys.argv[1], port=0))
+server = Counting(Settings(root=sys.argv[1], state_dir=sys.argv[2], port=0))
 print(server.url, flush=True)
 server.run()
 """
 FEATURES = {"id": "int64", "pad": "string"}
-EPOCHS, BUFFER, BATCH = 2, 2000, 100
+MEMORY_BEYOND_THE_LIMIT = 500 * 1_000_000
 
 
 class Soak:
-    def __init__(self, url, files, seconds):
+    def __init__(self, url, kinds, seconds):
         self.url, self.address = url, ("127.0.0.1", int(url.rpartition(":")[2]))
         self.end = time.monotonic() + seconds
         self.counts, self.lock = Counter(), threading.Lock()
-        self.orders = [
-            np.concatenate([epoch_order(files, epoch, seed, BUFFER) for epoch in range(EPOCHS)])
-            for seed in range(4)
-        ]
+        self.kinds = kinds
 
     def repeat(self, behaviour, number):
         chance = random.Random(number)
@@ -66,30 +63,29 @@ class Soak:
                 self.counts[outcome or behaviour.__name__] += 1
 
     def _follow(self, chance, stall, reconnect):
-        seed, world_size = chance.randrange(4), chance.choice([1, 4])
-        rank = chance.randrange(world_size)
+        kind, world_size = chance.choice(self.kinds), chance.choice([1, 4])
+        rank, transport = chance.randrange(world_size), chance.choice(["http", "ws"])
         # No retries: a cut connection must show up here, not be mended silently.
-        stream = recordfeed.Client(self.url, retry_seconds=0).stream(
-            ".",
-            features=FEATURES,
-            batch_size=BATCH,
-            file_buffer_size=BUFFER,
-            file_random_seed=seed,
-            num_epochs=EPOCHS,
-            rank=rank,
-            world_size=world_size,
-            transport=chance.choice(["http", "ws"]),
+        client = recordfeed.Client(self.url, retry_seconds=0)
+        stream = client.stream(
+            **kind.options, rank=rank, world_size=world_size, transport=transport
         )
         received = []
         while stream.end is None:
-            for batch in stream:
-                received.append(batch["id"].copy())
-                if chance.random() < stall and time.monotonic() < self.end:
-                    time.sleep(chance.uniform(0, 60))
-                if chance.random() < reconnect:
-                    break
-        expected = self.orders[seed].reshape(-1, world_size, BATCH)[:, rank]
-        return None if np.array_equal(received, expected) else "WRONG"
+            try:
+                for batch in stream:
+                    received.append(digests_of(batch))
+                    if time.monotonic() < self.end and chance.random() < stall:
+                        time.sleep(chance.uniform(0, 60))
+                    if chance.random() < reconnect:
+                        break
+            except recordfeed.Error as error:
+                if error.code != "resource_exhausted":
+                    raise
+                with self.lock:
+                    self.counts["refused for memory, and resumed"] += 1
+                time.sleep(1)
+        return f"exact {kind.name}" if received == kind.slices(rank, world_size) else "WRONG"
 
     def steady(self, chance):
         return self._follow(chance, 0, 0)
@@ -107,10 +103,14 @@ class Soak:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def vanishing(self, chance):
-        self._send(_post(json.dumps({"file_pattern": ".", "features": FEATURES}).encode()), chance)
+        self._send(
+            _post(json.dumps({"file_pattern": "plain", "features": FEATURES}).encode()), chance
+        )
 
     def junk(self, chance):
-        valid = json.dumps({"file_pattern": ".", "batch_size": 9, "features": FEATURES}).encode()
+        valid = json.dumps(
+            {"file_pattern": "plain", "batch_size": 9, "features": FEATURES}
+        ).encode()
         mangled = bytes(byte if chance.random() < 0.97 else chance.randrange(256) for byte in valid)
         upgrade = (
             b"GET /v1/batches HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\n"
@@ -152,16 +152,16 @@ def resting_level_of(server, seconds):
     return min(levels, key=lambda level: level["MB"])
 
 
-def run(server, files, seconds):
+def run(server, root, seconds):
     client = recordfeed.Client(url := server.stdout.readline().strip())
-    list(client.stream(".", max_batches=1, features=FEATURES))
+    kinds = write_kinds(root, client)
     print("idle:", idle := resting_level_of(server, 15))
-    with client.stream(".", features=FEATURES, batch_size=1000) as stream:
+    with client.stream("plain", features=FEATURES, batch_size=1000) as stream:
         next(stalled := iter(stream))
         time.sleep(3)
         print("one stalled reader adds", added := level_of(server)["MB"] - idle["MB"], "MB")
         stalled.close()
-    soak, peak = Soak(url, files, seconds), idle
+    soak, peak = Soak(url, kinds, seconds), idle
     behaviours = [Soak.steady, Soak.stalling, Soak.reconnecting, Soak.vanishing, Soak.junk] * 10
     with ThreadPoolExecutor(len(behaviours)) as pool:
         clients = [pool.submit(soak.repeat, each, n) for n, each in enumerate(behaviours)]
@@ -171,18 +171,23 @@ def run(server, files, seconds):
         for each in clients:
             each.result()
     after = resting_level_of(server, 60)  # long enough to see memory creep back
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    peak["MB"] = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 // 1_000_000
     print("peak:", peak, "\nafter:", after, "\nrounds:", dict(soak.counts))
     settled = after.pop("MB") <= 1.2 * idle.pop("MB") and after == idle
-    return settled and added < 200 and not soak.counts["WRONG"]
+    within_limit = peak["MB"] * 1_000_000 <= Limits().memory_limit + MEMORY_BEYOND_THE_LIMIT
+    return settled and within_limit and added < 200 and not soak.counts["WRONG"]
 
 
-def main(seconds=600):
+def main(seconds=1800):
     with tempfile.TemporaryDirectory() as root, tempfile.TemporaryFile("w+") as log:
-        files = write_ids(Path(root, "plain"), [4000] * 16, padding=500)
+        (data := Path(root, "data")).mkdir()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
-        with subprocess.Popen([sys.executable, "-c", SERVER, root], **pipes) as server:
+        with subprocess.Popen(
+            [sys.executable, "-c", SERVER, data, Path(root, "state")], **pipes
+        ) as server:
             try:
-                passed = run(server, files, float(seconds))
+                passed = run(server, data, float(seconds))
             finally:
                 server.kill()
         log.seek(0)

@@ -23,6 +23,7 @@ class Column:
     shape: Shape = ()  # of one record's value if dense, else of one row or step
     default: Tensor | None = None  # has `shape`
     length: int | None = None
+    multiple: int = 1  # rounds up the width of padded output that has no `length`
     splits_dtype: DType = INT64
     no_kind_is_missing: bool = True
     conversion: Conversion | None = None

@@ -76,6 +76,7 @@ class Finisher:
             shapes = stored_shapes(rows, conversion, rows.owners(real))
         if conversion.is_random:
             owners = rows.owners(real)
+            # Records that come in a request have no seeds, so their places stand in.
             seeds = owners if self._records.seeds is None else self._records.seeds[owners]
         values = self._spans(column, items) if column.dtype is STRING else items
         try:

@@ -113,7 +113,8 @@ class ColumnReader:
 
     def _padded(self, column: Column, splits: Ints) -> tuple[Rows, Bytes]:
         lengths = splits[1:] - splits[:-1]
-        length = int(lengths.max(initial=0)) if column.length is None else column.length
+        longest = -(-int(lengths.max(initial=0)) // column.multiple) * column.multiple
+        length = longest if column.length is None else column.length
         rows, out = self._allocate(column, (self._count, length))
         rows.lengths, rows.uncut = np.minimum(lengths, length), lengths
         return rows, out

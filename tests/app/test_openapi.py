@@ -35,8 +35,8 @@ import schemathesis
 @schemathesis.hook
 def before_call(context, case, kwargs):
     for options in (case.body, case.query):
-        if isinstance(options, dict) and "file_pattern" in options:
-            if len(str(options["file_pattern"])) % 4:
+        if isinstance(options, dict) and options:
+            if len(str(options.get("file_pattern"))) % 4:
                 options["file_pattern"] = "train-*"
             if case.path == "/v1/batches":
                 options |= {"max_batches": 1, "num_epochs": 1}
