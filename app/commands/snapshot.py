@@ -59,7 +59,10 @@ async def _write(engine: Engine, folder: Path, request: WriteOptions) -> Summary
     writer, totals = Writer(folder, request, engine.resources), engine.resources.totals
     stream = await writer.begin(engine.open_stream)
     shown = totals.bytes_read
-    total = stream.plan.feed.source.total_bytes * request.options.num_epochs
+    total = (
+        sum(each.source.total_bytes for each in stream.plan.feed.sources)
+        * request.options.num_epochs
+    )
     with progress_bar("Writing", total or None) as advance:
 
         def progress() -> None:

@@ -23,8 +23,8 @@ from pipeline.options.sources import (
     BufferSize,
     MixOptions,
     Shuffle,
+    SourceOptions,
 )
-from pipeline.options.sources import SourceOptions as SourceOptions
 from pipeline.parsing.columns import Column
 from pipeline.runtime.errors import InvalidArgument, quoted
 from pipeline.runtime.limits import Limits

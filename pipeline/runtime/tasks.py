@@ -19,7 +19,10 @@ Work: TypeAlias = Callable[[], Awaitable[object]]
 
 
 class Tasks:
-    """The group lives in a task of its own, since not every ASGI host runs a lifespan."""
+    """The group lives in a task of its own, since not every ASGI host runs a lifespan.
+
+    It belongs to the event loop that first uses it.
+    """
 
     def __init__(self) -> None:
         self._send, self._receive = anyio.create_memory_object_stream[

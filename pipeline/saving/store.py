@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from pydantic import ValidationError
 
 from pipeline.catalog.catalog import Catalog
-from pipeline.options.stream import SourceOptions
+from pipeline.options.sources import SourceOptions
 from pipeline.runtime.errors import Conflict, Error, InvalidArgument, NotFound, quoted, reportable
 from pipeline.saving.draft import explained, remove, remove_leftovers
 from pipeline.saving.options import Named, SnapshotOptions
-from pipeline.saving.writer import OpenStream, WarnedSummary, Writer
+from pipeline.saving.writer import OpenStream, Writer
 from pipeline.snapshots.layout import Finder, Snapshot, read_summary
 from pipeline.snapshots.messages import SUMMARY_FILE, Summary
 from pipeline.storage.local import LocalStorage
@@ -166,20 +165,13 @@ class Snapshots:
                 if not (self._folder and (self._folder / name).is_dir()):
                     return None
                 stored = (self._folder / name / SUMMARY_FILE).read_bytes()
-            return _status(name, "ready", _with_warnings(stored, name))
+            return _status(name, "ready", read_summary(stored, name))
         except Error as error:
             return _status(name, "failed", None, error)
 
     def _all_stored(self) -> dict[str, dict[str, Any]]:
         folders = self._folder.glob("[!.]*") if self._folder else ()
         return {each.name: status for each in folders if (status := self._stored(each.name))}
-
-
-def _with_warnings(stored: bytes, name: str) -> Summary:
-    try:
-        return WarnedSummary.model_validate_json(stored)
-    except ValidationError:
-        return read_summary(stored, name)  # which says what is wrong
 
 
 def _status(

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from pydantic import Field
 
 from pipeline.messages.base import Render
 from pipeline.options.stream import StreamOptions
@@ -37,10 +36,6 @@ from pipeline.tensors.types import Features
 OpenStream = Callable[[StreamOptions, Render], Awaitable[Stream]]
 
 
-class WarnedSummary(Summary):
-    warnings: list[dict[str, str]] = Field(default=[], exclude_if=lambda warnings: not warnings)
-
-
 class Writer:
     """Call `begin`, then `finish`. Either cleans up after itself if it fails or is cancelled."""
 
@@ -53,7 +48,7 @@ class Writer:
         self._members: list[Member] = []
         run_id = str(secrets.randbits(63))
         self._draft = Draft(destination, f"{run_id}/00000000.shard/00000000.snapshot")
-        self.summary = WarnedSummary(
+        self.summary = Summary(
             run_id=run_id, version=request.version, compression=request.compression
         )
 

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from google.protobuf.message import DecodeError
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from pipeline.runtime.errors import DataLoss
 from pipeline.tensors.protos import TENSOR_MESSAGES, declare
@@ -73,3 +73,4 @@ class Summary(BaseModel):
     stored_bytes: int = 0
     features: dict[str, str] = {}  # each one's kind, in the stream's order
     tensors: dict[str, TensorSummary] = {}
+    warnings: list[dict[str, str]] = Field(default=[], exclude_if=lambda warnings: not warnings)

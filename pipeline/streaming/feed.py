@@ -16,7 +16,6 @@ from pipeline.ordering.events import Course, State
 from pipeline.ordering.reference_kernels import ROW_BYTES
 from pipeline.ordering.steps import Block, Cutter, Schedule
 from pipeline.reading.skim_kernels import LARGE_RECORD
-from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
@@ -40,10 +39,6 @@ class FeedPlan:
     schedule: Schedule
     members: int  # ranks times loader workers
     sharing_key: Hashable | None  # None for a lone trainer, who has nobody to share with
-
-    @property
-    def source(self) -> Source:
-        return self.sources[0].source
 
 
 @dataclass(eq=False)
