@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -27,9 +27,9 @@ def demo(
     port: Annotated[
         int | None, typer.Option(help="By default 8000, or any if that is taken.")
     ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Exit after the first stream.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Exit after the examples.")] = False,
 ) -> None:
-    """Write sample data, serve it, stream it, and print lines to try."""
+    """Write sample data, serve it, stream it plain, decoded and packed, and print lines to try."""
     configure_logs(level=logging.WARNING)
     asyncio.run(prepare_kernels())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the sample is removed
@@ -72,6 +72,7 @@ def _show(server: Server) -> None:
             print(f"  {name:8}{feature.dtype} {list(feature.shape)}")
         else:
             print(f"  {name:8}{feature.values.dtype}, ragged")
+    _show_finished_batches(client)
     print(f"""
 Open {server.url}/ in a browser, or try:
 
@@ -80,3 +81,20 @@ Open {server.url}/ in a browser, or try:
   curl {server.url}/v1/batches -d '{{"file_pattern": "train-*", "batch_size": 2,
     "max_batches": 1, "features": ["label", "tokens"]}}'
 """)
+
+
+def _show_finished_batches(client: recordfeed.Client) -> None:
+    def first_batch(**options: Any) -> recordfeed.Batch:
+        [batch] = client.stream("train-*", shuffle="global", max_batches=1, **options)
+        return batch
+
+    decode = {"image": "rgb", "size": [24, 24], "crop": "random", "flip": True}
+    images = first_batch(batch_size=256, features={"image": {"dtype": "string", "decode": decode}})
+    print(f"\nWith decode={decode}:\n")
+    print(f"  image   {images['image'].dtype} {list(images['image'].shape)}")
+
+    pack = {"length": 12, "eos": 1}
+    packed = first_batch(batch_size=1, features=["tokens"], pack=pack)
+    print(f"\nWith pack={pack}, a row:\n")
+    for name, rows in packed.items():
+        print(f"  {name:12}{''.join(f'{value:4}' for value in rows[0])}")
