@@ -1,6 +1,7 @@
 // Talks to the server, and asks for its token when it wants one.
 
 import { byId } from "./dom.js";
+import { messagesIn } from "./safetensors.js";
 
 const TOKEN = "recordfeed-token";
 let asking = null;
@@ -30,6 +31,11 @@ function askForToken() {
 /** A header holds bytes, which the server compares with the token's UTF-8. */
 const headerText = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
+function unanswered() {
+  throw new Error("The server does not answer.");
+}
+
+/** The response's body. An error has the server's `code` and `option`, if it came from the server. */
 async function request(route, options, signal) {
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
@@ -38,19 +44,18 @@ async function request(route, options, signal) {
       body: options && JSON.stringify(options),
       headers: token === null ? {} : { Authorization: `Bearer ${headerText(token)}` },
       signal,
-    }).catch(() => {
-      throw new Error("The server does not answer.");
-    });
-    if (response.ok) return response.text();
+    }).catch(unanswered);
+    if (response.ok) return response.arrayBuffer().catch(unanswered);
     if (response.status !== 401) {
-      const { error } = await response.json();
-      throw Object.assign(new Error(error.message), { code: error.code });
+      const { error } = await response.json().catch(unanswered); // a proxy's page is not JSON
+      throw failure(error);
     }
     if (token === sessionStorage.getItem(TOKEN)) await askForToken();
   }
 }
 
-export const call = async (...what) => JSON.parse(await request(...what));
+const failure = (error) => Object.assign(new Error(error.message), error);
+const text = (bytes) => new TextDecoder().decode(bytes);
 
 /** An int64 past 2**53 would be rounded as a Number. */
 function exactly(_, value, context) {
@@ -58,10 +63,21 @@ function exactly(_, value, context) {
   return rounded && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value;
 }
 
-/** The records, and the error that ended them early, if one did. */
+const parse = (json) => JSON.parse(json, /\d{16}/.test(json) ? exactly : undefined);
+
+export const call = async (...what) => parse(text(await request(...what)));
+
+/** Records, among which a damaged spot has an `error`; and the error that ended them early, if one did. */
 export async function readRecords(options, signal) {
-  const lines = (await request("v1/records", options, signal)).split("\n").filter(Boolean);
-  const records = lines.map((line) => JSON.parse(line, /\d{16}/.test(line) ? exactly : undefined));
-  const error = records.at(-1)?.error ? records.pop().error : null;
+  const body = await request("v1/records", { ...options, on_error: "skip" }, signal);
+  const records = text(body).split("\n").filter(Boolean).map(parse);
+  const error = records.length && !("file" in records.at(-1)) ? failure(records.pop().error) : null;
   return { records, error };
+}
+
+/** The first message of a stream, with the warnings of all. JSON would be slow for pixels. */
+export async function readBatch(options, signal) {
+  const messages = messagesIn(await request("v1/batches", { ...options, format: "safetensors" }, signal));
+  if (messages[0].fields.error) throw failure(JSON.parse(messages[0].fields.error));
+  return { ...messages[0], warnings: messages.flatMap(({ fields }) => JSON.parse(fields.warnings ?? "[]")) };
 }

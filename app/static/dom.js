@@ -25,7 +25,24 @@ export function styled(element, style) {
 }
 
 export const problem = (error) => el("p.problem", { role: "alert" }, error.message);
+export const notice = (...text) => el("p.notice", { role: "status" }, text);
 export const waiting = (text) => el("p.quiet.waiting", text);
+
+export const card = (id, title, beside, ...body) =>
+  el("section.card", { id }, el("div.heading", el("h2", title), beside), body);
+
+export const labelled = (text, control) => el("label", el("span.quiet", text), control);
+
+/** Calls `act` only with a value that differs from the last, or after `forget`. */
+export function onChange(act) {
+  let last;
+  function update(value) {
+    if (JSON.stringify([value]) === last) return;
+    last = JSON.stringify([value]);
+    act(value);
+  }
+  return Object.assign(update, { forget: () => (last = undefined) });
+}
 
 /** Gives a signal for each new load, and aborts the load before it. */
 export function latestOnly() {

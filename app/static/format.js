@@ -1,7 +1,7 @@
 // Numbers and names, as people read them.
 
 export const count = (number) => number.toLocaleString("en-US");
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const plural = (number, noun, nouns = `${noun}s`) => `${count(number)} ${number === 1 ? noun : nouns}`;
 export const span = (low, high) => (low === high ? count(low) : `${count(low)}–${count(high)}`);
 export const compact = new Intl.NumberFormat("en-US", {
   notation: "compact",

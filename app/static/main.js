@@ -1,30 +1,27 @@
 // Shows whatever the URL's fragment names.
 
-import { showDataset } from "./dataset.js";
-import { byId } from "./dom.js";
-import { showFolder } from "./folder.js";
-import { currentPlace, linkTo, patternText } from "./place.js";
+import { forgetDataset, showDataset } from "./dataset.js";
+import { byId, onChange } from "./dom.js";
+import { markDataset, showFolder } from "./folder.js";
+import { currentPlace, goTo, patternText } from "./place.js";
 import { watchStreams } from "./streams.js";
 
-let shown = null;
+const showPattern = onChange((pattern) => (byId("pattern").value = patternText(pattern)));
+const listFolder = onChange(showFolder);
 
-async function show() {
+function show() {
   const place = currentPlace();
-  if (JSON.stringify(place.pattern) !== shown) {
-    shown = JSON.stringify(place.pattern);
-    byId("pattern").value = patternText(place.pattern);
-    showDataset(place.pattern);
-  }
-  const only = await showFolder(place);
-  if (only && !place.pattern) location.replace(linkTo({ ...place, pattern: only }));
+  if (!place.pattern && !place.tfds) listFolder.forget(); // going to a folder always lists it afresh
+  showPattern(place.pattern);
+  listFolder(place.folder);
+  markDataset(place);
+  showDataset(place);
 }
 
 byId("search").onsubmit = (event) => {
   event.preventDefault();
-  const link = linkTo({ ...currentPlace(), pattern: byId("pattern").value });
-  shown = null; // opening the same pattern again reads it afresh
-  history.pushState(null, "", link);
-  show();
+  forgetDataset(); // opening the same pattern again reads it afresh
+  goTo({ folder: currentPlace().folder, pattern: byId("pattern").value });
 };
 
 addEventListener("hashchange", show);

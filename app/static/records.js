@@ -1,81 +1,119 @@
 // Pages through records.
 
-import { readRecords } from "./api.js";
-import { el, fill, latestOnly, problem } from "./dom.js";
+import { call, readRecords } from "./api.js";
+import { card, el, fill, latestOnly, onChange, problem } from "./dom.js";
 import { count, size, visible } from "./format.js";
-import { valueList } from "./values.js";
+import { change } from "./place.js";
+import { expander, valueList } from "./values.js";
 
+const PAGE_RECORDS = 5;
 const STEPS_SHOWN = 4;
 const MOST_STEPS = 1000;
 
-function stepList(steps, most = STEPS_SHOWN) {
-  if (steps.every((step) => step?.length === 1)) return valueList(steps.flat());
+function stepList(steps, known, most = STEPS_SHOWN) {
+  if (steps.every((step) => step?.length === 1)) return valueList(steps.flat(), known);
   const label = `${count(steps.length - most)} more steps`;
-  const expand = () => list.replaceWith(stepList(steps, MOST_STEPS));
   const list = el(
     "div",
-    el("ol.steps", { start: 0 }, steps.slice(0, most).map((step) => el("li", valueList(step)))),
+    el("ol.steps", { start: 0 }, steps.slice(0, most).map((step) => el("li", valueList(step, known)))),
     steps.length > most &&
-      (most < MOST_STEPS ? el("button.link", { onclick: expand }, label) : el("span.quiet", `and ${label}`)),
+      (most < MOST_STEPS
+        ? expander(label, () => list, () => stepList(steps, known, MOST_STEPS))
+        : el("span.quiet", `and ${label}`)),
   );
   return list;
 }
 
-function recordView(record, number) {
-  const fields = (section, show) =>
-    Object.entries(section ?? {}).map(([name, value]) => {
-      const shown = show(value);
+function recordView(record, number, features) {
+  const fields = (section, show, stored = record[section]) =>
+    Object.entries(stored ?? {}).map(([name, value]) => {
+      const shown = show(value, features.get(`${section}/${name}`));
       const isShort = value?.length === 1 && !shown.querySelector("img") && shown.textContent.length < 30;
       return el(isShort || !value ? "div" : "div.wide", el("dt.name", visible(name)), el("dd", shown));
     });
+  if (record.error) return el("article.record", el("h3", `#${count(number)}`), problem(record.error));
   const place = `${visible(record.file)} · offset ${count(record.offset)} · ${size(record.size)}`;
   return el(
     "article.record",
     el("h3", `#${count(number)}`, el("span.quiet", place)),
     el(
       "dl",
-      fields("bytes" in record ? { bytes: [record.bytes] } : record.features, valueList),
-      fields(record.sequence_features, stepList),
+      fields("features", valueList, "bytes" in record ? { bytes: [record.bytes] } : undefined),
+      fields("sequence_features", stepList),
     ),
   );
 }
 
-export function recordsCard(pattern, pageSize, leaving) {
-  const nextLoad = latestOnly();
-  const body = el("div");
-  const from = el("input", { type: "number", min: 0, value: 0, ariaLabel: "First record" });
-  const back = el("button", { onclick: () => show(from.valueAsNumber - pageSize) }, "Previous");
-  const next = el("button", { onclick: () => show(from.valueAsNumber + pageSize) }, "Next");
-  from.onchange = () => show(from.valueAsNumber);
+const position = (wanted) => Math.min(Math.max(Math.floor(wanted) || 0, 0), Number.MAX_SAFE_INTEGER);
 
-  async function show(wanted) {
+export function recordsCard({ features, fitting }, explain, leaving) {
+  const nextLoad = latestOnly();
+  const pageSize = fitting(PAGE_RECORDS);
+  const byKey = new Map(features.map((feature) => [`${feature.section}/${feature.name}`, feature]));
+  const [trouble, body, ofTotal] = [el("div"), el("div"), el("span.quiet")];
+  // The buttons go by the page on show, not by the one asked for, which may be slow or fail.
+  let shown = { at: 0, records: 0, hasNext: false };
+  let chosen, total, lastFilled;
+
+  const goTo = (wanted) => change({ at: position(wanted) || undefined });
+  const from = el("input", { type: "number", min: 0, ariaLabel: "First record", onchange: () => goTo(from.valueAsNumber) });
+  // `disabled` would drop the keyboard's focus.
+  const back = el("button", { onclick: () => shown.at > 0 && goBack() }, "Previous");
+  const next = el("button", { onclick: () => shown.hasNext && goTo(shown.at + pageSize) }, "Next");
+
+  function setTotal(known) {
+    total = known;
+    fill(ofTotal, total !== undefined && `of ${count(total)}`);
+  }
+
+  /** From past the end, to the last page; or to the last one seen, if the records cannot be counted. */
+  async function goBack() {
+    if (shown.records) return goTo(shown.at - pageSize);
+    const end = total ?? (await call("v1/files", { ...chosen, count: true }, leaving).catch(() => ({}))).records;
+    if (!leaving.aborted) goTo(end === undefined ? lastFilled : Math.min(end, shown.at) - pageSize);
+  }
+
+  const show = onChange(async ({ choice, at }) => {
     const signal = AbortSignal.any([nextLoad(), leaving]);
-    const skip = Math.min(Math.max(Math.floor(wanted) || 0, 0), Number.MAX_SAFE_INTEGER);
-    from.value = skip;
-    back.disabled = skip === 0;
+    from.value = at;
     body.ariaBusy = "true";
     try {
       // One more than a page tells whether there is another.
-      const { records, error } = await readRecords({ file_pattern: pattern, skip, limit: pageSize + 1 }, signal);
-      next.disabled = records.length <= pageSize;
+      const { records, error } = await readRecords({ ...choice, skip: at, limit: pageSize + 1 }, signal);
+      shown = { at, records: records.length, hasNext: records.length > pageSize };
+      if (records.length) lastFilled = at;
+      if (!error && !shown.hasNext && (records.length || !at)) setTotal(at + records.length);
+      fill(trouble);
       fill(
         body,
-        records.slice(0, pageSize).map((record, at) => recordView(record, skip + at)),
-        error && problem(error),
-        !records.length && el("p.quiet", skip ? "That is past the last record." : "There are no records."),
+        records.slice(0, pageSize).map((record, index) => recordView(record, at + index, byKey)),
+        error && explain(error),
+        !error && !records.length && el("p.quiet", at ? "That is past the last record." : "There are no records."),
       );
     } catch (error) {
       if (signal.aborted) return;
-      fill(body, problem(error));
+      show.forget();
+      from.value = shown.at;
+      fill(trouble, explain(error));
     }
+    back.ariaDisabled = String(shown.at === 0);
+    next.ariaDisabled = String(!shown.hasNext);
     body.ariaBusy = "false";
-  }
+  });
 
-  show(0);
-  return el(
-    "section.card",
-    { id: "records" },
-    el("div.heading", el("h2", "Records"), el("span.quiet", "as stored"), el("span.controls", back, from, next)),
-    body,
-  );
+  const choose = onChange((choice) => {
+    [chosen, lastFilled, shown] = [choice, 0, { at: 0, records: 0, hasNext: false }];
+    setTotal(undefined);
+    fill(body);
+  });
+
+  const controls = el("span.controls", back, from, ofTotal, next);
+  return {
+    element: card("records", "Records", [el("span.quiet", "as stored"), controls], trouble, body),
+    setTotal,
+    update(choice, at) {
+      choose(choice);
+      show({ choice, at: position(at) });
+    },
+  };
 }

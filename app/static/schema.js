@@ -1,55 +1,79 @@
 // The table of features.
 
-import { el, styled } from "./dom.js";
-import { plural, share, span, visible } from "./format.js";
-import { summary } from "./values.js";
+import { card, el, styled } from "./dom.js";
+import { count, plural, share, span, visible } from "./format.js";
+import { histogram, rangeText } from "./numbers.js";
+import { imageType, string, valueList } from "./values.js";
 
-/** Every feature in the statistics, with its spec if one fits it. */
-export function featuresOf(schema) {
+const own = (map, name) => (Object.hasOwn(map ?? {}, name) ? map[name] : null);
+
+/** Every stored feature's statistics, with its values in these records, and its output if a spec fits it. */
+export function featuresOf(schema, records) {
   return ["features", "sequence_features"].flatMap((section) => {
-    const specs = new Map(Object.entries(schema[section]).map(([name, spec]) => [spec.key ?? name, spec]));
-    return Object.entries(schema.statistics[section]).map(([name, seen]) => ({
-      ...seen,
-      name,
-      section,
-      spec: specs.get(name),
-    }));
+    const outputs = new Map(Object.entries(schema[section]).map(([name, spec]) => [spec.key ?? name, name]));
+    return Object.entries(schema.statistics[section]).map(([name, seen]) => {
+      const output = outputs.get(name);
+      const spec = output === undefined ? null : schema[section][output];
+      const samples = records.map((record) => own(record[section], name)).flat(2).filter((value) => value !== null);
+      const numeric = seen.dtypes.length > 0 && !seen.dtypes.includes("string");
+      const isImage = Boolean(spec?.decode ? spec.decode.image : imageType(samples[0]));
+      return { ...seen, name, section, output, spec, samples, numeric, isImage, classNames: own(schema.class_names, output) };
+    });
   });
 }
 
-function row(feature, total, records) {
+function commonStrings({ samples, commonest = [], distinct, values }) {
+  if (imageType(samples[0])) {
+    const step = Math.ceil(samples.length / 6);
+    return el("span.values", samples.filter((_, at) => at % step === 0).map((value) => string(value, 40)));
+  }
+  const repeated = commonest.filter((each) => each.count > 1).slice(0, 3);
+  const counted = ({ value, count }) => el("span", string(value, 128), " ", el("span.quiet", share(count, values)));
+  const example = samples[0] ?? commonest[0]?.value;
+  return el(
+    "span.values",
+    repeated.length ? repeated.map(counted) : example !== undefined && string(example, 40),
+    distinct !== undefined && distinct !== repeated.length && el("span.quiet", `${distinct === null ? "many" : count(distinct)} distinct`),
+  );
+}
+
+function summary(feature) {
+  const { samples, numeric, classNames } = feature;
+  if (!numeric) return commonStrings(feature);
+  return [
+    el("span.histogram", histogram(samples, feature), el("span.quiet", rangeText(feature))),
+    classNames?.length > 0 && el("div.classes", valueList(classNames)),
+  ];
+}
+
+/** What a TFDS spec makes of the stored type. */
+const delivered = (spec) => spec?.cast ?? spec?.bitcast ?? spec?.decode?.image ?? spec?.decode?.raw;
+
+function row(feature, total) {
   const { name, section, spec, dtypes, present } = feature;
   const isList = section === "sequence_features";
   const steps = isList && `${span(feature.min_steps, feature.max_steps)} × `;
-  const values = records
-    .map((record) => (Object.hasOwn(record[section] ?? {}, name) ? record[section][name] : null))
-    .flat(2)
-    .filter((value) => value !== null);
   const filled = styled(el("i"), { width: `${(100 * present) / total}%` });
   return el(
     "tr",
     el("th.name", { scope: "row" }, visible(name)),
-    el("td", dtypes.map((dtype) => el(`span.type.${dtype}`, dtype))),
-    el("td", spec ? [spec.kind, isList && " list"] : el("span.quiet", "no spec")),
+    el("td", dtypes.map((dtype) => el(`span.type.${dtype}`, dtype)), delivered(spec) && el("span.quiet", `as ${delivered(spec)}`)),
+    el("td", spec ? [spec.kind, isList && " list"] : el("span.quiet", "no output")),
     el("td.number", { title: isList ? "steps × values a step" : "" }, steps, span(feature.min_len, feature.max_len)),
     el("td", el(present < total ? "span.meter.partial" : "span.meter", filled), share(present, total)),
-    el("td.summary", dtypes.length === 1 && summary(values, dtypes[0])),
+    el("td.summary", dtypes.length === 1 && summary(feature)),
   );
 }
 
-export function schemaCard(schema, records) {
-  const { records: total, other_records: others, complete } = schema.statistics;
+export function schemaCard({ schema, features, samples }) {
+  const { records: total, complete } = schema.statistics;
   const basis = complete ? `from all ${plural(total, "record")}` : `from a sample of ${plural(total, "record")}`;
-  const headings = ["Feature", "Type", "Kind", "Length", "Present", `In the first ${plural(records.length, "record")}`];
+  const drawn = samples.length < total && `; bars and pictures from the first ${count(samples.length)}`;
+  const headings = ["Feature", "Type", "Kind", "Length", "Present", "Values"];
   const table = el(
     "table",
     el("thead", el("tr", headings.map((text) => el(text === "Length" ? "th.number" : "th", text)))),
-    el("tbody", featuresOf(schema).map((feature) => row(feature, total, records))),
+    el("tbody", features.map((feature) => row(feature, total))),
   );
-  return el(
-    "section.card",
-    { id: "schema" },
-    el("div.heading", el("h2", "Features"), el("span.quiet", basis, others > 0 && `, less ${plural(others, "record")} of another type`)),
-    el("div.scroll", table),
-  );
+  return card("schema", "Features", el("span.quiet", basis, drawn), el("div.scroll", table));
 }

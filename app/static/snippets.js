@@ -1,52 +1,53 @@
 // The lines to copy, with users' names quoted for Python and for a shell.
 
 import { hasToken } from "./api.js";
-import { el } from "./dom.js";
+import { card, el } from "./dom.js";
 import { escapeUnseen } from "./format.js";
-import { featuresOf } from "./schema.js";
+
+const LINE_WIDTH = 60;
 
 const hex = (number, digits) => number.toString(16).padStart(digits, "0");
 const pythonEscape = (each) => `\\U${hex(each.codePointAt(0), 8)}`;
 const jsonEscape = (each) => each.replace(/[^]/g, (unit) => `\\u${hex(unit.charCodeAt(0), 4)}`);
 
-function literal(value, escape) {
-  if (Array.isArray(value)) return `[${value.map((item) => literal(item, escape)).join(", ")}]`;
-  return escapeUnseen(JSON.stringify(value), escape);
+const PYTHON = { escape: pythonEscape, true: "True", false: "False" };
+const JSON_TEXT = { escape: jsonEscape, true: "true", false: "false" };
+
+/** A map that is too long for one line gets a line for each member. */
+function literal(value, language, indent = "", step = language === PYTHON ? "    " : "  ") {
+  if (typeof value === "boolean") return language[value];
+  if (typeof value === "bigint") return String(value);
+  if (typeof value !== "object" || value === null) return escapeUnseen(JSON.stringify(value), language.escape);
+  if (Array.isArray(value)) return `[${value.map((item) => literal(item, language)).join(", ")}]`;
+  const members = Object.entries(value).map(
+    ([name, member]) => `${literal(name, language)}: ${literal(member, language, indent + step)}`,
+  );
+  const line = `{${members.join(", ")}}`;
+  if (line.length <= LINE_WIDTH) return line;
+  return `{\n${members.map((member) => indent + step + member).join(",\n")}\n${indent}}`;
 }
 
-const python = (value) => literal(value, pythonEscape);
+const python = (value) => literal(value, PYTHON, "    ");
 const shell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 const serverUrl = () => new URL(".", location.href).href.slice(0, -1);
 
-/** `auto`, unless it would be refused for a feature that no spec fits. */
-function featureOptions(features) {
-  const typed = features.filter(({ dtypes }) => dtypes.length);
-  if (typed.length && typed.every(({ spec }) => spec)) return { features: "auto" };
-  const options = {};
-  for (const { section, name, spec } of typed) if (spec) (options[section] ??= []).push(name);
-  return options;
-}
-
-function pythonLines(pattern, features) {
-  const options = { batch_size: 256, ...featureOptions(features), num_epochs: 1 };
+function pythonLines({ file_pattern, ...options }, output) {
   const named = Object.entries(options).map(([name, value]) => `${name}=${python(value)}`);
-  const first = features.find(({ spec }) => spec)?.name ?? "records";
+  const given = file_pattern ? [python(file_pattern), ...named] : named;
   return `import recordfeed
 
 client = recordfeed.Client(${python(serverUrl())})${hasToken() ? "  # reads RECORDFEED_TOKEN" : ""}
 with client.stream(
-    ${python(pattern)},
-    ${named.join(", ")},
+    ${given.join(",\n    ")},
 ) as stream:
     for batch in stream:
-        print(batch[${python(first)}])`;
+        print(batch[${python(output)}])`;
 }
 
-function curlLines(pattern, features) {
-  const options = { file_pattern: pattern, ...featureOptions(features), batch_size: 2, max_batches: 1 };
-  const members = Object.entries(options).map(([name, value]) => `  "${name}": ${literal(value, jsonEscape)}`);
+function curlLines(options) {
   const token = hasToken() ? ' -H "Authorization: Bearer $RECORDFEED_TOKEN"' : "";
-  return `curl ${shell(`${serverUrl()}/v1/batches`)}${token} -d ${shell(`{\n${members.join(",\n")}\n}`)}`;
+  const body = literal({ ...options, max_batches: 1 }, JSON_TEXT);
+  return `curl ${shell(`${serverUrl()}/v1/batches`)}${token} -d ${shell(body)}`;
 }
 
 function snippet(id, title, text) {
@@ -60,14 +61,11 @@ function snippet(id, title, text) {
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1500);
   };
-  return el("section.card", el("div.heading", el("h2", title), el("span.controls", button)), code);
+  return card(`${id}-lines`, title, el("span.controls", button), code);
 }
 
-export function snippetCards(pattern, schema) {
-  const features = schema ? featuresOf(schema) : [];
-  return el(
-    "div.pair",
-    snippet("python", "Python", pythonLines(pattern, features)),
-    snippet("curl", "curl", curlLines(pattern, features)),
-  );
-}
+/** For a stream's options. The Python lines print its `output`. */
+export const snippetCards = (options, output) => [
+  snippet("python", "Python", pythonLines(options, output)),
+  snippet("curl", "curl", curlLines(options)),
+];

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 
 from app.sample_data import write_sample
@@ -17,6 +20,7 @@ expect = playwright.expect
 expect.set_options(timeout=30_000)
 
 QUIET = "background-networking", "component-update", "sync", "quic"
+TFDS = Path(__file__).parents[1] / "fixtures" / "tfds"
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1<\\script>'
 
 
@@ -39,6 +43,14 @@ def page(browser):
     assert not faults
 
 
+@pytest.fixture(scope="module")
+def shapes(server):
+    """A pattern for the demo's data."""
+    (server.root / "page-shapes").mkdir()
+    write_sample(server.root / "page-shapes")
+    return "page-shapes"
+
+
 def visit(page, server, **place):
     page.goto(f"{server.url}/#{quote(json.dumps(place))}")
 
@@ -47,6 +59,35 @@ def cells(page, feature):
     row = page.locator("#schema tr", has=page.get_by_role("rowheader", name=feature, exact=True))
     row.wait_for()
     return row.locator("td").all_inner_texts()
+
+
+def hurry(page):
+    """Makes the page's timers fifty times as fast."""
+    page.add_init_script("const wait = setTimeout; setTimeout = (act, ms) => wait(act, ms / 50)")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def enter(page, label, text):
+    page.get_by_label(label, exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def expect_records(page, numbers):
+    expect(page.locator(".record h3")).to_have_text([re.compile(rf"#{n}(\D|$)") for n in numbers])
+
+
+def output(page, name, shape):
+    shown = page.locator(".output", has=page.get_by_text(name, exact=True))
+    expect(shown.locator(".shape")).to_have_text(shape)
+    return shown
+
+
+def values_in(batch, name):
+    tensor = batch["features"][name]
+    return np.reshape(tensor["values"], tensor["tensor_shape"])
 
 
 def run_snippets(page, capsys):
@@ -81,12 +122,12 @@ def test_markup_in_records_and_names_stays_text(page, server, folder):
     visit(page, server, folder=folder.name)
     page.locator(".row.folder").click()
     expect(page.locator(".crumbs")).to_contain_text(MARKUP)
-    page.locator(".row.file").nth(1).click()
-    for place in ("h1", "#schema th.name", ".record h3", ".record dt", ".record dd"):
+    for place in ("h1", "#schema th.name", ".record h3", ".record dt", ".record dd", ".output"):
         expect(page.locator(place)).to_contain_text(MARKUP)
     assert page.locator("main img, aside img, body script").count() == 0
-    page.locator(".row.file").last.click()
-    expect(page.get_by_role("alert")).to_contain_text("<img src=x")
+    page.get_by_text("1 other file").click()
+    page.locator(".side a").click()
+    expect(page.get_by_role("alert").first).to_contain_text("<img src=x")
     assert page.evaluate("window.ran") is None
     with pytest.raises(playwright.Error, match="TrustedHTML"):
         page.evaluate("document.body.innerHTML = '<b>'")
@@ -116,17 +157,203 @@ def test_copied_lines_run_whatever_the_names(page, server, folder, capsys):
     assert page.evaluate("navigator.clipboard.readText()") == page.text_content("#curl")
 
 
-def test_paging_reaches_the_end_or_the_damage(page, server, folder):
-    write_ids(folder, [7, 3])
+def test_paging_stays_within_the_records_and_in_the_address(page, server, folder):
+    write_ids(folder, [7, 6])
     visit(page, server, pattern=folder.name)
-    page.get_by_role("button", name="Next").click()
-    expect(page.locator(".record h3")).to_contain_text([f"#{n}" for n in range(5, 10)])
-    expect(page.get_by_role("button", name="Next")).to_be_disabled()
-    flip_bit(folder / "part-00001", 14)
-    page.get_by_label("First record").fill("6")
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("alert")).to_contain_text("checksum is wrong")
-    expect(page.locator(".record")).to_have_count(1)
+    expect(page.locator("#records .controls")).to_contain_text("of 13")
+    page.route("**/v1/records", lambda route: route.abort(), times=1)
+    button(page, "Next").click()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    button(page, "Next").click()
+    expect_records(page, range(5, 10))
+    page.reload()
+    expect_records(page, range(5, 10))
+    button(page, "Next").dblclick()
+    expect_records(page, range(10, 13))
+    expect(button(page, "Next")).to_be_disabled()
+    page.go_back()
+    expect_records(page, range(5, 10))
+    enter(page, "First record", "900")
+    expect(page.locator("#records")).to_contain_text("past the last record")
+    button(page, "Previous").click()
+    expect_records(page, range(8, 13))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message", "lost"),
+    [
+        (lambda path: os.truncate(path, path.stat().st_size - 50), "truncated", {4, 5}),
+        (lambda path: flip_bit(path, 14), "checksum is wrong", {3}),
+    ],
+)
+def test_damage_shows_on_opening_and_is_passed(page, server, folder, capsys, harm, message, lost):
+    write_ids(folder, [3, 3, 3])
+    harm(folder / "part-00001")
+    visit(page, server, pattern=folder.name)
+    expect(page.locator(".cards > .problem")).to_contain_text(message)
+    expect(page.locator(".record .problem")).to_contain_text(message)
+    button(page, "Next").click()
+    expect(page.locator(".record").last).to_contain_text("part-00002")
+    printed, batch = run_snippets(page, capsys)
+    assert set(map(int, re.findall(r"\d+", printed))) == set(range(9)) - lost
+    assert batch["skipped"] == 1
+
+
+def test_a_file_that_is_cut_in_its_first_record_shows_as_damaged(page, server, folder):
+    os.truncate(write_records(folder / "data", [example(id=[1])]), 20)
+    visit(page, server, pattern=folder.name)
+    expect(page.locator(".cards > .problem")).to_contain_text("truncated")
+
+
+def test_warnings_and_strangers_show_on_opening(page, server, folder, capsys):
+    records = [example(id=[n]) for n in range(200)] + [b"\xff\x01"] * 150
+    write_records(folder / "a-00000-of-00002", records)
+    visit(page, server, pattern=folder.name)
+    notices = page.locator(".cards > .notice")
+    expect(notices).to_contain_text(["150 records of another type", "missing_shards"])
+    with pytest.warns(match="1 of the 2 shards"):
+        printed, _ = run_snippets(page, capsys)
+    assert sorted(map(int, re.findall(r"\d+", printed))) == list(range(200))
+
+
+def test_summaries_hide_nothing(page, server, folder):
+    records = [
+        example(
+            rare=[np.nan if n else 1.0],
+            close=[1000.01 + 0.01 * (n % 4)],
+            blob=[bytes(range(128, 256))],
+        )
+        for n in range(30)
+    ]
+    write_records(folder / "data", records)
+    visit(page, server, pattern=folder.name)
+    assert cells(page, "rare")[4] == "1 · 29 NaN or infinite"
+    assert cells(page, "close")[4] == "1000.01 to 1000.04 · mean 1000.024"
+    record = page.locator(".record").nth(1)
+    expect(record.locator("dd").last).to_have_text("NaN")
+    record.get_by_role("button", name="all 128 B").click()
+    expect(record).to_contain_text(bytes(range(128, 256)).hex(" "))
+
+
+def test_the_keyboard_reaches_a_dataset_among_many_files(page, server, folder):
+    for n in range(600):
+        write_records(folder / f"file{n:03}", [example(id=[n])])
+    visit(page, server, folder=folder.name)
+    page.locator(".row").first.focus()
+    for key in "End", "ArrowUp", "Enter":
+        page.keyboard.press(key)
+    assert cells(page, "id")[4] == "598"
+    expect(page.locator(".row[aria-current]")).to_be_focused()
+    for _ in range(2):  # the list of streams is a stop too, if it scrolls
+        page.keyboard.press("Tab")
+    expect(page.locator("main :focus")).to_have_count(1)
+
+
+def test_a_phone_shows_whole_names_and_histograms(page, server, folder):
+    names = [f"{'steps/observation/' * 5}{ending}" for ending in "ab"]
+    write_records(folder / "data", [example(dict.fromkeys(names, np.arange(50) / 7))])
+    visit(page, server, pattern=folder.name)
+    expect(page.locator(".record .bars")).to_have_count(2)
+    expect(page.locator(".output")).to_have_count(2)
+    is_cut = """(each) => each.scrollWidth > each.clientWidth + 1 && each.clientWidth > 0
+        || each.getBoundingClientRect().right > innerWidth"""
+    for width in 1280, 380:
+        page.set_viewport_size({"width": width, "height": 800})
+        shown = page.locator("html, main, main :is(.name, .histogram, .scroll, .controls, label)")
+        assert shown.evaluate_all(f"(all) => all.filter({is_cut}).map((e) => e.className)") == []
+
+
+def test_the_list_has_only_datasets_and_outlasts_a_network_cut(page, server, folder):
+    write_ids(folder, [1])
+    (folder / "README.md").write_text("About these records")
+    (folder / "empty").mkdir()
+    hurry(page)
+    page.route("**/v1/folder", lambda route: route.abort())
+    visit(page, server, folder=folder.name, pattern=folder.name)
+    expect(page.locator("#folder")).to_contain_text("does not answer")
+    page.unroute("**/v1/folder")
+    expect(page.locator(".row .name")).to_have_text(["Everything here", "empty", "part-00000"])
+    expect(page.locator("#schema")).to_be_visible()
+    page.get_by_role("link", name="empty").click()
+    expect(page.locator("#folder")).to_contain_text("no record files")
+    expect(page.locator("#schema")).to_have_count(0)
+
+
+def test_a_tfds_folder_shows_its_splits_and_class_names(page, server, folder, capsys):
+    shutil.copytree(TFDS, folder, dirs_exist_ok=True)
+    visit(page, server, folder=folder.name)
+    page.get_by_role("link", name="pictures TFDS").click()
+    expect(page.locator(".splits button")).to_have_text(["train 35", "test 8"])
+    expect(page.locator(".classes .item")).to_have_text(['"cat"', '"dog"', '"fox"'])
+    button(page, "test 8").click()
+    expect(page.locator(".facts")).to_contain_text("8 records chosen")
+    expect(page.locator(".record").first).to_contain_text(re.compile(r"0 \(cat|1 \(dog|2 \(fox"))
+    captions = output(page, "image", "uint8 [8, 6, 7, 3]").locator("figcaption")
+    _, batch = run_snippets(page, capsys)
+    labels = values_in(batch, "label")
+    assert captions.all_inner_texts() == [["cat", "dog", "fox"][n] for n in labels]
+
+    visit(page, server, tfds=f"{folder.name}/episodes", crop="center", side=4, batch=2)
+    output(page, "steps/observation/range", "float32 [2, ragged, 4, 4, 1]")
+
+    visit(page, server, tfds=f"{folder.name}/tensors", batch=2)
+    half, big = output(page, "half", "float16 [2, 4]"), output(page, "big", "uint64 [2]")
+    _, batch = run_snippets(page, capsys)
+    shown = np.float16([row.split(", ") for row in half.locator(".item").all_inner_texts()])
+    assert (shown == np.float16(values_in(batch, "half"))).all()
+    expect(big.locator(".item")).to_have_text(
+        ", ".join(map(str, batch["features"]["big"]["values"]))
+    )
+
+
+def test_where_chooses_the_count_the_records_and_the_lines(page, server, folder, capsys):
+    write_ids(folder, [10, 10])
+    visit(page, server, pattern=folder.name, at=10)
+    enter(page, "where", "di > 3")
+    expect(page.get_by_role("alert")).to_contain_text("'id'")
+    page.get_by_label("split").fill("[5:]")
+    enter(page, "where", 'id % 4 == 0 and pad != "it\'s"')
+    expect(page.locator(".facts")).to_contain_text("3 records chosen")
+    expect(page.locator(".record dd:first-of-type .item:not(.text)")).to_have_text(
+        ["8", "12", "16"]
+    )
+    expect(page.get_by_role("alert")).to_have_count(0)
+    printed, batch = run_snippets(page, capsys)
+    ids = values_in(batch, "id")
+    assert sorted(ids) == [8, 12, 16] and printed == f"{ids}\n"
+    expect(output(page, "id", "int64 [3]")).to_contain_text(", ".join(map(str, ids)))
+
+
+def test_the_pictures_are_the_pixels_that_the_lines_get(page, server, shapes, capsys):
+    visit(page, server, pattern=shapes, where="radius > 12.9")
+    page.get_by_label("Images").select_option("random")
+    page.get_by_label("Shuffle").select_option("global")
+    for label, text in ("Batch size", "3"), ("Seed", "7"), ("Image size", "20"):
+        enter(page, label, text)
+    canvases = output(page, "image", "uint8 [3, 20, 20, 3]").locator("canvas")
+    read = "(all) => all.map((each) => [...each.getContext('2d').getImageData(0, 0, 20, 20).data])"
+    shown = np.reshape(canvases.evaluate_all(read), (3, 20, 20, 4))[..., :3]
+    printed, batch = run_snippets(page, capsys)
+    assert (shown == values_in(batch, "image")).all()
+    assert printed.startswith(str(values_in(batch, "image")))
+    for option in '"flip": True', 'shuffle="global"', "file_random_seed=7":
+        assert option in page.text_content("#python")
+
+
+def test_packed_rows_are_coloured_by_segment(page, server, folder, capsys):
+    write_records(folder / "data", [example(tokens=[n] * n) for n in (5, 4, 2, 3)])
+    visit(page, server, pattern=folder.name, order="stored")
+    page.get_by_label("Pack").select_option("tokens")
+    enter(page, "eos", "9")
+    enter(page, "Row length", "10")
+    segments = output(page, "tokens", "int64 [2, 10]").locator(".segment")
+    expect(segments).to_have_text(["5 5 5 5 5 9", "4 4 4 4", "9", "2 2 9", "3 3 3 9", ""])
+    colours = segments.evaluate_all("(all) => all.map((e) => getComputedStyle(e).backgroundColor)")
+    assert len(set(colours[2:])) == 4 and colours[:2] == colours[2:4]
+    expect(page.locator("#batch")).to_contain_text("Padding: 10.0%")
+    printed, batch = run_snippets(page, capsys)
+    assert values_in(batch, "segment_ids")[1].tolist() == [1, 2, 2, 2, 3, 3, 3, 3, 0, 0]
+    assert printed == f"{values_in(batch, 'tokens')}\n"
 
 
 def test_other_messages_show_as_bytes(page, server, folder, capsys):
@@ -139,14 +366,43 @@ def test_other_messages_show_as_bytes(page, server, folder, capsys):
     assert list(run_snippets(page, capsys)[1]["features"]) == ["records"]
 
 
-def test_an_open_stream_shows_its_bottleneck(page, server, folder):
+def test_a_stream_shows_its_bottleneck_and_then_its_end(page, server, folder):
     write_ids(folder, [100])
+    hurry(page)
     page.goto(server.url)
     shown = page.locator(".stream", has_text=folder.name)
     with server.socket() as socket:
-        socket.send(json.dumps({"file_pattern": folder.name, "window": 1}))
-        expect(shown).to_contain_text("0 records/s · bottleneck: client")
+        socket.send(json.dumps({"file_pattern": folder.name, "batch_size": 7, "window": 1}))
+        expect(shown).to_contain_text("bottleneck: client")
+        expect(shown).to_contain_text("records sent")
     expect(shown).to_have_count(0)
+    assert len(server.ids(file_pattern=folder.name, batch_size=50)) == 100
+    ended = page.locator(".ended", has_text=folder.name)
+    expect(ended).to_contain_text(["finished100 records sent · 2 batches", "the client left"])
+
+
+def test_a_slow_clients_rate_is_steady_and_true(page, server):
+    """The counts are as a real trainer's were: the socket fills, and is then refilled in leaps."""
+    rate, leap, stops_at, readings = 2505, 12_288, 50, []
+
+    def describe(route):
+        readings.append(page.locator(".rate").all_inner_texts())
+        seconds = len(readings) - 0.9
+        taken = rate * (min(seconds, stops_at) - 1.6) // leap * leap
+        records = {1: 0, 2: 9000}.get(len(readings), 28_416 + taken)
+        waited = {"storage": 0, "parsing": 0, "client": seconds}
+        stream = {"id": 1, "source": "slow", "seconds": seconds, "records": records}
+        route.fulfill(json={"open": [stream | {"waited": waited}], "ended": []})
+
+    hurry(page)
+    page.route("**/v1/streams", describe, times=70)
+    page.goto(server.url)
+    expect(page.locator("#streams")).to_contain_text("None.")  # the real server answers again
+    rates = [float(text.removesuffix("K")) * 1000 for each in readings[:stops_at] for text in each]
+    assert len(rates) >= 40
+    assert rates == pytest.approx([rate] * len(rates), rel=0.25)
+    assert rates[-15:] == pytest.approx([rate] * 15, rel=0.05)
+    assert readings[-1] == ["0"]
 
 
 def test_it_asks_for_the_token(page, tmp_path, capsys, monkeypatch):

@@ -1,0 +1,53 @@
+// Chooses records: a TFDS folder's splits, `split` and `where`.
+
+import { el, fill, labelled, onChange, problem } from "./dom.js";
+import { count, visible } from "./format.js";
+import { change } from "./place.js";
+
+const OPTIONS = ["split", "where"];
+
+/** The options that name the chosen records, for any route. */
+export function choiceOf({ source, schema }, place) {
+  const splits = Object.keys(schema?.splits ?? {});
+  const usual = splits.includes("train") ? "train" : (splits[0] ?? (source.tfds && "all"));
+  const split = place.split || usual;
+  return { ...source, ...(split && { split }), ...(place.where && { where: place.where }) };
+}
+
+/** An expression that would work on this data. */
+function exampleOf(features) {
+  const isPlain = ({ name, max_len, section }) => /^[a-z_]\w*$/i.test(name) && max_len === 1 && section === "features";
+  const feature = features.find((each) => isPlain(each) && each.min < each.max);
+  return feature ? `${feature.name} > ${feature.min}` : 'len(f["name"]) > 0';
+}
+
+export function choiceCard({ source, schema, features }) {
+  const box = (example) => el("input", { placeholder: `such as ${example}`, spellcheck: false, autocomplete: "off" });
+  const split = box(source.tfds ? "train[:90%]" : "[:90%]");
+  const where = box(exampleOf(features));
+  const refusal = el("div");
+  const choose = (wanted) => change({ split: wanted.trim() || undefined, where: where.value.trim() || undefined, at: undefined });
+  const splits = Object.entries(schema?.splits ?? {}).map(([name, records]) =>
+    el("button", { value: name, onclick: () => choose(name) }, visible(name), " ", el("span.quiet", count(records))),
+  );
+  function onsubmit(event) {
+    event.preventDefault();
+    choose(split.value);
+  }
+  const form = el("form.fields", { onsubmit }, labelled("split", split), labelled("where", where), el("button", "Choose"));
+  return {
+    element: el("section.card", { id: "choice", ariaLabel: "Choose records" }, splits.length > 0 && el("div.values.splits", splits), form, refusal),
+    update: onChange((choice) => {
+      split.value = choice.split ?? "";
+      where.value = choice.where ?? "";
+      for (const button of splits) button.ariaPressed = String(button.value === choice.split);
+      fill(refusal);
+    }),
+    /** What a card shows for an error. One about the choice is shown once, beside its box. */
+    explain(error) {
+      if (!OPTIONS.includes(error.option)) return problem(error);
+      fill(refusal, problem(error));
+      return el("p.quiet", `There is nothing to show for that ${error.option}.`);
+    },
+  };
+}
