@@ -165,7 +165,7 @@ def speed(client, root, args):
     options = options_of(root, "tokens", features=TOKENS)
     with client.stream(**options) as stream:
         parsed = (batch["tokens"] for batch in itertools.islice(stream, 32))
-        rows = (np.split(each.values.copy(), each.row_splits[1:-1]) for each in parsed)
+        rows = (np.split(each.values.copy(), each.row_splits[0][1:-1]) for each in parsed)
         records = [{"x": row} for row in itertools.chain.from_iterable(rows)]
     contenders = {"recordfeed, ragged": partial(our_speed, client, options)}
     for method in ("concat", "best_fit"):

@@ -4,6 +4,9 @@
     recordfeed serve DATA
     torchrun --standalone --nproc-per-node 2 examples/torch_language_model.py --text 'wmt/*'
 
+The real tokens are WMT's English-German ids, from lingvo/tasks/mt/testdata in tensorflow/lingvo.
+Any files with a list of int64 under `--key` will do.
+
 Kill it and run it again: the weights come out the same. On another number of ranks it goes on with
 the same rows, as each step's printed checksum shows.
 """

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from pipeline.options.attr import Context, resolve, unwrap
 from pipeline.options.base import Attr, Options, carried, choice, integer
@@ -10,19 +10,24 @@ from pipeline.runtime.errors import InvalidArgument, quoted
 
 _Tokens = Annotated[int, integer(1, (1 << 31) - 1)]
 _Window = Annotated[int, integer(1, 1 << 17)]
+_NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
 
 
 def _read_number(value: Any, context: Context) -> int | float:
     number = unwrap(value, ("i", "f", "b"), context)
-    if not isinstance(number, int | float):
-        raise InvalidArgument(f"a number is needed, not {quoted(number, 80)}")
-    return number
+    if isinstance(number, int | float):
+        return number
+    try:
+        return _NUMBER.validate_python(number)
+    except ValidationError:
+        raise InvalidArgument(f"a number is needed, not {quoted(number, 80)}") from None
 
 
 def _read_by_feature(value: Any, context: Context) -> Any:
     """A plain map, so that a feature may be named `i`; or one number for all features."""
     if isinstance(value := resolve(value, context), dict):
-        return {name: _read_number(each, context) for name, each in value.items()}
+        given = {name: each for name, each in value.items() if each is not None}
+        return {name: _read_number(each, context) for name, each in given.items()}
     return _read_number(value, context)
 
 

@@ -386,9 +386,6 @@ def test_a_fault_found_late_is_padding(client, folder, shuffle, method):
     assert np.array_equal(check_segments(rows), (sound["segment_ids"] > 0) & ~is_lost)
 
 
-@pytest.mark.xfail(
-    reason="a slice notes a record by its first piece there, which may be a later one"
-)
 def test_a_split_record_is_counted_wherever_its_pieces_fall(client, folder):
     write_records(folder / "a", [example(id=[n, n], tokens=[n] * 30) for n in range(20)])
     pack = {"length": 10, "method": "best_fit", "too_long": "split"}
@@ -511,6 +508,10 @@ def test_loader_workers_give_the_same_and_resume(client, mix, group):
     "simple, wrapped",
     [
         ({"pack": {"length": 20}}, {"pack": 20}),
+        (
+            {"pack": {"length": 20, "eos": 2**53 + 1}},
+            {"pack": {"length": "20", "eos": str(2**53 + 1), "pad": {"tokens": None}}},
+        ),
         ({"pack": {"length": 20}}, {"pack": {"i": "20"}}),
         (
             {"pack": BEST_FIT | {"pad": {"tokens": PAD}}},
