@@ -148,3 +148,19 @@ def test_torchdatas_loader_resumes_at_the_next_batch(client, options, how, more)
     next(iter(resumed := loader(states[0])))
     assert ids(loader(resumed.state_dict())) == expected[1][2:]
     assert ids(resumed) == expected[1]  # left early, so it starts again
+
+
+def test_stored_states_still_load(client, options):
+    """A Loader's at the end of epoch 2, and what torchdata saves for a worker that has ended it."""
+    stream = """"version": 1, "cursor": null, "batches": 0,
+        "specs": {"features": {"id": {"dtype": "int64", "cast": "int8"}}, "sequence_features": {}},
+        "inferred_for": {"features": ["id"]}"""
+    of_loader = f'{{{stream}, "start_epoch": 3, "ended_pass": 2, "trainers_epoch": 2}}'
+    of_worker = f'{{"start": {{{stream}, "start_epoch": 2}}, "position": null, "has_ended": true}}'
+    loader, dataset = Loader(Dataset(client, **options)), Dataset(client, **options)
+    loader.load_state_dict(json.loads(of_loader))
+    assert loader.state_dict() == json.loads(of_loader)
+    iter(dataset).load_state_dict(json.loads(of_worker))
+    for batches in (loader, dataset):
+        first = next(iter(batches))
+        assert (first.epoch, first["id"].dtype) == (3, torch.int8)
