@@ -14,11 +14,14 @@ export function choiceOf({ source, schema }, place) {
   return { ...source, ...(split && { split }), ...(place.where && { where: place.where }) };
 }
 
-/** An expression that would work on this data. */
+/** An expression for this data, if there is a plain one. */
 function exampleOf(features) {
-  const isPlain = ({ name, max_len, section }) => /^[a-z_]\w*$/i.test(name) && max_len === 1 && section === "features";
-  const feature = features.find((each) => isPlain(each) && each.min < each.max);
-  return feature ? `${feature.name} > ${feature.min}` : 'len(f["name"]) > 0';
+  const usable = features.filter(({ section }) => section === "features");
+  const term = ({ name }) => (/^[a-z_]\w*$/i.test(name) ? name : `f[${JSON.stringify(name)}]`);
+  const number = usable.find(({ max_len, min, max }) => max_len === 1 && min < max);
+  const list = usable.find(({ min_len, max_len }) => min_len < max_len);
+  if (number) return `${term(number)} > ${number.min}`;
+  return list ? `len(${term(list)}) > ${list.min_len}` : "label == 1";
 }
 
 export function choiceCard({ source, schema, features }) {

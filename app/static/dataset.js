@@ -67,8 +67,9 @@ function recordCounter({ schema, isSmall }, item, onCount, explain) {
         show((await call("v1/files", { ...choice, count: true }, signal)).records);
       } catch (error) {
         if (signal.aborted) return;
-        explain(error);
-        fill(item, el("span", { title: error.message }, error.code === "data_loss" ? "damage prevents a count" : "not counted"));
+        if (error.option) explain(error);
+        const again = el("button.link", { onclick: count, title: error.message }, "not counted; try again");
+        fill(item, error.code === "data_loss" ? "damage prevents a count" : again);
       }
     }
     if (isAll && schema?.statistics.complete) show(schema.statistics.records + schema.statistics.other_records);

@@ -27,7 +27,7 @@ function commonStrings({ samples, commonest = [], distinct, values }) {
     const step = Math.ceil(samples.length / 6);
     return el("span.values", samples.filter((_, at) => at % step === 0).map((value) => string(value, 40)));
   }
-  const repeated = commonest.filter((each) => each.count > 1).slice(0, 3);
+  const repeated = commonest.filter((each) => each.count > 1).slice(0, commonest[0]?.value.length > 24 ? 1 : 3);
   const counted = ({ value, count }) => el("span", string(value, 128), " ", el("span.quiet", share(count, values)));
   const example = samples[0] ?? commonest[0]?.value;
   return el(
@@ -56,7 +56,7 @@ function row(feature, total) {
   const filled = styled(el("i"), { width: `${(100 * present) / total}%` });
   return el(
     "tr",
-    el("th.name", { scope: "row" }, visible(name)),
+    el("th.name", { scope: "row" }, el("div", visible(name))),
     el("td", dtypes.map((dtype) => el(`span.type.${dtype}`, dtype)), delivered(spec) && el("span.quiet", `as ${delivered(spec)}`)),
     el("td", spec ? [spec.kind, isList && " list"] : el("span.quiet", "no output")),
     el("td.number", { title: isList ? "steps × values a step" : "" }, steps, span(feature.min_len, feature.max_len)),

@@ -2,8 +2,12 @@
 
 const USUAL_MAX_ERRORS = 100;
 
-const isTokens = ({ spec, section }) =>
-  section === "features" && spec?.dtype === "int64" && spec.kind === "ragged" && !spec.shape?.length && !spec.row_lengths && spec.cast !== "bool";
+const isTokens = ({ spec, section, max_len }) =>
+  section === "features" &&
+  max_len > 1 &&
+  spec?.dtype === "int64" &&
+  spec.kind === "ragged" &&
+  !(spec.shape?.length || spec.row_lengths || spec.cast === "bool");
 
 /** Each has `choices`, as [value, text], or is a number from `min` to `max`. It counts only `when` that holds. */
 export function settingsFor({ features, fitting }) {
@@ -12,7 +16,7 @@ export function settingsFor({ features, fitting }) {
   const packs = ({ pack }) => Boolean(pack);
   const crops = [["", "unchanged"], ["center", "centre crop"], ["random", "random crop and flip"]];
   return [
-    { name: "batch", label: "Batch size", usual: fitting(16), min: 1, max: 1024 },
+    { name: "batch", label: "Batch size", usual: 2 ** Math.floor(Math.log2(fitting(16))), min: 1, max: 1024 },
     { name: "order", label: "Shuffle", usual: "", choices: [["", "buffer"], ["global", "global"], ["stored", "none"]] },
     { name: "seed", label: "Seed", min: 0, max: Number.MAX_SAFE_INTEGER },
     { name: "pack", label: "Pack", usual: "", choices: [["", "nothing"], ...tokens], when: () => tokens.length > 0 },

@@ -58,7 +58,7 @@ export async function watchStreams() {
           open.slice(0, MOST_OPEN).map((stream) => openView(stream, paces.get(stream.id))),
           open.length > MOST_OPEN && el("p.quiet", `and ${open.length - MOST_OPEN} more`),
           !open.length && el("p.quiet", "None. A running stream shows its rate here, and what it waits for."),
-          recent.length > 0 && [el("h2", "Just ended"), recent.map(endedView)],
+          recent.length > 0 && [el("h2", "Last to end"), recent.map(endedView)],
         ];
       } catch (error) {
         content = el("p.problem", error.message);

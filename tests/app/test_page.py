@@ -356,6 +356,23 @@ def test_packed_rows_are_coloured_by_segment(page, server, folder, capsys):
     assert printed == f"{values_in(batch, 'tokens')}\n"
 
 
+def test_large_data_is_counted_and_previewed_only_on_request(page, server, folder):
+    def enlarged(route):
+        route.fulfill(json={"files": [{"path": "large", "size": 10**12}], "warnings": []})
+
+    write_ids(folder, [20])
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.route("**/v1/files", enlarged, times=1)
+    visit(page, server, pattern=folder.name, where="id < 9")
+    expect_records(page, range(5))
+    assert [url.endswith(("files", "batches")) for url in asked].count(True) == 1
+    button(page, "count the records").click()
+    expect(page.locator("#records .controls")).to_contain_text("of 9")
+    button(page, "Show a batch").click()
+    output(page, "id", "int64 [9]")
+
+
 def test_other_messages_show_as_bytes(page, server, folder, capsys):
     write_records(folder / "data", [b"\xff\x01\x02"])
     page.goto(server.url)
