@@ -35,7 +35,7 @@ def _put(out: MutableBytes, to: int, source: Bytes, at: int, size: int) -> None:
 
 
 @inline
-def _pad(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
+def fill(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
     """Repeat `filler` from `to` to `end`, doubling what is already there."""
     if to < end:
         copy(out, to, filler, 0, len(filler))
@@ -103,7 +103,7 @@ def read_rows(
         if rows and read_values(data, cells[index], kind, out, to, rows * stride) == BAD:
             cells[index] = BAD
             bad += 1
-        _pad(out, to + rows * len(filler), to + room * len(filler), filler)
+        fill(out, to + rows * len(filler), to + room * len(filler), filler)
         to += room * len(filler)
     return bad
 
@@ -152,5 +152,5 @@ def read_steps(
                 bad += 1
                 break
             to += len(filler)
-        _pad(out, to, stop, filler)
+        fill(out, to, stop, filler)
     return bad

@@ -1,10 +1,9 @@
 """Decides what a stream's batches hold: the parser, and what is added to or made of its output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.options.grouping import ByLengthOptions
 from pipeline.options.stream import StreamOptions
 from pipeline.parsing.columns import Column
 from pipeline.parsing.parser import ExampleParser
@@ -54,7 +53,7 @@ def contents_of(
     if budget := options.batch_by_length:
         _refuse_scalars(budget.by, columns)
         lengths = Lengths([_key_named(name, columns, stored) for name in budget.by], aligned=False)
-        columns = [_rounded_up(column, budget) for column in columns]
+        columns = [replace(column, multiple=budget.multiple) for column in columns]
     return Contents(ExampleParser(columns) if columns else RawRecords(), columns, None, lengths)
 
 
@@ -92,7 +91,3 @@ def _key_named(name: str, columns: Sequence[Column], stored: Sequence[Key]) -> K
         message = f"batch_by_length.by: there is no feature {quoted(name)}{hint}"
         raise InvalidArgument(message, option="batch_by_length", feature=name)
     return keys[name]
-
-
-def _rounded_up(column: Column, budget: ByLengthOptions) -> Column:
-    return column

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pipeline.native.intrinsics import copy, store32
 from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, kernel
 from pipeline.ordering.reference_kernels import FIRST, LENGTH
-from pipeline.parsing.column_kernels import _pad
+from pipeline.parsing.column_kernels import fill
 
 
 @kernel
@@ -31,16 +31,16 @@ def fill_rows(
         for piece in range(splits[row], splits[row + 1]):
             owner, end = owners[piece], to + pieces[piece, LENGTH] * item
             if owner < 0:
-                _pad(out, to, end, pad)
+                fill(out, to, end, pad)
             elif not len(counts):
-                _pad(out, to, end, values[owner * item : owner * item + item])
+                fill(out, to, end, values[owner * item : owner * item + item])
             else:
                 first = min(pieces[piece, FIRST], counts[owner])
                 size = min(counts[owner] - first, pieces[piece, LENGTH]) * item
                 copy(out, to, values, (starts[owner] + first) * item, size)
-                _pad(out, to + size, end, eos)
+                fill(out, to + size, end, eos)
             to = end
-        _pad(out, to, (row + 1) * length * item, pad)
+        fill(out, to, (row + 1) * length * item, pad)
 
 
 @kernel

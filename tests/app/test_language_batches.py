@@ -148,6 +148,15 @@ def test_every_token_comes_once_an_epoch(client, corpus, shuffle, method, length
     assert method == "concat" or np.array_equal(positions, offsets % length)
 
 
+@pytest.mark.parametrize("multiple", [8, 100])
+def test_padded_widths_are_rounded_up_within_the_budget(client, corpus, multiple):
+    features = {"tokens": RAGGED | {"kind": "padded"}}
+    budget = {"by": "tokens", "max_tokens": 30_001, "multiple": multiple}
+    for batch in one_epoch(client, corpus, features=features, batch_by_length=budget)[0]:
+        values, longest = batch["tokens"].values, batch["tokens"].lengths.max()
+        assert values.shape[1] == -(-longest // multiple) * multiple and values.size <= 30_001
+
+
 @every_order
 def test_every_record_comes_once_within_the_budget(client, corpus, shuffle):
     features = {"id": "int64", "tokens": RAGGED | {"kind": "padded", "cast": "int32"}}
@@ -292,6 +301,9 @@ def test_an_empty_source_is_named(client, folder, shuffle, lack):
         ({"text": "string"}, {"pack": 9}, "text"),
         ({"pairs": RAGGED | {"shape": [2]}}, {"pack": 9}, "pairs"),
         ({"raw": {"dtype": "string", "decode": {"raw": "uint16"}}}, {"pack": 9}, "raw"),
+        ({"nested": RAGGED | {"row_lengths": ["labels"]}}, {"pack": 9}, "nested"),
+        ({"raw": {"dtype": "string", "decode": {"raw": "uint8", "pad": True}}}, {"pack": 9}, "raw"),
+        ({"face": {"dtype": "string", "decode": {"image": "rgb"}}}, {"pack": 9}, "face"),
         ({}, {"pack": {"length": 9, "eos": {"token": 1}}}, "token"),
         ({}, {"pack": {"length": 9, "eos": {"id": 1}}}, "id"),
         ({}, {"pack": {"length": 9, "eos": {"tokens": 1.5}}}, "tokens"),

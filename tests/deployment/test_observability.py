@@ -1,7 +1,7 @@
 import asyncio
 import json
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -9,7 +9,7 @@ import pytest
 import recordfeed
 from app.server import Server as ServerInProcess
 from app.settings import Settings
-from pipeline.streaming import stream as stream_module
+from pipeline.streaming.job import Job
 from tests.support.http import Server, eventually
 from tests.support.metrics import scrape
 from tests.support.records import flip_bit, write_ids
@@ -20,7 +20,7 @@ IDS = {"features": {"id": "int64"}}
 
 @pytest.fixture
 def local(tmp_path):
-    """On a thread, so that a test can slow its parts down."""
+    """On a thread, so that a test can hold its parts up."""
     write_ids(tmp_path, [100] * 2, padding=10_000)
     server = ServerInProcess(Settings(root=str(tmp_path), port=0))
     thread = threading.Thread(target=server.run)
@@ -31,47 +31,64 @@ def local(tmp_path):
     thread.join()
 
 
+def wait_until_blamed(url, cause):
+    """While the stream is held up, its time goes to this cause and to no other."""
+
+    def waits():
+        now = scrape(url)
+        return {each: now[f"wait_seconds_total:{each}"] for each in CAUSES}
+
+    def grows_alone():
+        before = waits()
+        after = eventually(lambda: (now := waits()) != before and now)
+        return [each for each in CAUSES if after[each] > before[each]] == [cause]
+
+    eventually(grows_alone)
+
+
 @contextmanager
-def naming_the_bottleneck(url, expected):
-    before = scrape(url)
-    yield
-    after = scrape(url)
-    names = {cause: f"wait_seconds_total:{cause}" for cause in CAUSES}
-    waits = {cause: after[name] - before[name] for cause, name in names.items()}
-    assert waits[expected] > sum(waits.values()) / 2, waits
-    eventually(lambda: scrape(url)["open_streams"] == 0)
+def held_up_until(released, url):
+    stream = recordfeed.Client(url).stream(".", num_epochs=1)
+    with ThreadPoolExecutor(1) as thread:
+        records = thread.submit(sum, (batch.size for batch in stream))
+        try:
+            yield
+        finally:
+            released.set()
+    assert records.result() == 200
 
 
-def test_the_waits_name_slow_storage_then_slow_parsing_then_a_slow_client(local, monkeypatch):
-    client, storage = recordfeed.Client(local.url), local.engine.catalog.storage
-    options = {"file_pattern": ".", "file_buffer_size": 10, "prefetch": 1}
+def test_a_read_that_hangs_counts_as_storage_while_it_lasts(local, monkeypatch):
+    storage, released = local.engine.catalog.storage, threading.Event()
 
-    async def slow_read(*arguments, read=storage.read):
-        await asyncio.sleep(0.4)
+    async def hanging_read(*arguments, read=storage.read):
+        if local.engine.streams:  # the reads that plan a stream are not yet its own
+            await asyncio.to_thread(released.wait)
         return await read(*arguments)
 
-    with naming_the_bottleneck(local.url, "storage"), monkeypatch.context() as patch:
-        patch.setattr(storage, "read", slow_read)
-        patch.setattr(storage, "read_if_cached", lambda *_: None)
-        list(client.stream(num_epochs=2, **options))
+    monkeypatch.setattr(storage, "read", hanging_read)
+    monkeypatch.setattr(storage, "read_if_cached", lambda *_: None)
+    with held_up_until(released, local.url):
+        wait_until_blamed(local.url, "storage")
 
-    def slow_job(*arguments, run_job=stream_module.run_job):
-        time.sleep(0.4)
-        run_job(*arguments)
 
-    with naming_the_bottleneck(local.url, "parsing"), monkeypatch.context() as patch:
-        patch.setattr(stream_module, "run_job", slow_job)
-        list(client.stream(num_epochs=2, **options))
+def test_a_job_that_hangs_counts_as_parsing(local, monkeypatch):
+    released = threading.Event()
 
-    with client.stream(**options) as slow:
-        batches = iter(slow)
+    def hanging_job(job, run=Job.run):
+        released.wait()
+        return run(job)
+
+    monkeypatch.setattr(Job, "run", hanging_job)
+    with held_up_until(released, local.url):
+        wait_until_blamed(local.url, "parsing")
+
+
+def test_a_trainer_that_takes_nothing_counts_as_the_client(local):
+    with recordfeed.Client(local.url).stream(".", prefetch=1) as stream:
+        batches = iter(stream)
         next(batches)
-        with naming_the_bottleneck(local.url, "client"):
-            for _ in range(5):
-                next(batches)
-                time.sleep(0.4)
-            assert scrape(local.url)["open_streams"] == 1
-            slow.close()
+        wait_until_blamed(local.url, "client")
 
 
 def test_counts_gauges_and_json_log_lines(tmp_path):
@@ -107,22 +124,3 @@ def test_counts_gauges_and_json_log_lines(tmp_path):
         (2, "ended", "left"),
     ]
     assert (events[0]["files"], events[1]["records"], events[1]["skipped"]) == (2, 99, 1)
-
-
-def test_a_read_that_hangs_counts_as_storage_while_it_lasts(local, monkeypatch):
-    storage, released = local.engine.catalog.storage, threading.Event()
-
-    async def hanging_read(*arguments, read=storage.read):
-        await asyncio.to_thread(released.wait, 5)
-        return await read(*arguments)
-
-    monkeypatch.setattr(storage, "read", hanging_read)
-    monkeypatch.setattr(storage, "read_if_cached", lambda *_: None)
-    stream = recordfeed.Client(local.url).stream(".", num_epochs=1)
-    threading.Thread(target=lambda: [None for _ in stream]).start()
-    eventually(lambda: scrape(local.url)["open_streams"])
-    time.sleep(1)
-    during = scrape(local.url)
-    released.set()
-    eventually(lambda: not scrape(local.url)["open_streams"])
-    assert during["wait_seconds_total:storage"] > during["wait_seconds_total:parsing"]
