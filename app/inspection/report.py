@@ -19,7 +19,8 @@ from pipeline.native.jit import Bytes
 from pipeline.options.features import FeatureOptions
 from pipeline.options.sources import MixOptions, SourceOptions
 from pipeline.reading.inflate import detect_compression
-from pipeline.reading.source import HEAD_BYTES, Source
+from pipeline.reading.items import HEAD_BYTES
+from pipeline.reading.source import Source
 from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, NotFound
 from pipeline.snapshots.decoding import compression_of
 from pipeline.snapshots.sampling import parser_for

@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 
 from pipeline.reading.inflate import RELEASED_CODECS, detect_compression
-from pipeline.reading.source import HEAD_BYTES, Source
+from pipeline.reading.items import HEAD_BYTES
+from pipeline.reading.source import Source
 from pipeline.runtime.tasks import all_of
 from pipeline.runtime.workers import Pool
 from pipeline.storage.base import File

@@ -31,7 +31,8 @@ MODES: dict[Mode, tuple[str, int]] = {
     "float32": ("float32", 1),
 }
 _CPUS = usable_cpus()
-_SHARED_MEMORY = 128 * MIB  # fewer threads decode at once where their images would need more
+_MOST_DECODING_BYTES = 128 * MIB  # fewer threads decode at once where they would need more
+_TASK_BYTES = 2048  # of the Python objects that describe one image
 _MOST_UNCROPPED = 256  # times the output's area
 _REMEDY = "decode.size resizes them, and decode.pad pads them"
 
@@ -56,12 +57,12 @@ class _Task(NamedTuple):
     encoded: memoryview
     header: Header
     cut: Cut
-    drawn: Cut  # what is resized, to take the cut from
+    resized: Cut  # what is resized, to take the cut from
     memory: int  # that decoding it takes
 
 
 def decode_images(spans: Spans, wanted: ImageType, seeds: Ints | None, admit: Admit) -> Decoded:
-    admit(bookkeeping := 2048 * len(spans))
+    admit(bookkeeping := _TASK_BYTES * len(spans))
     tasks, channels = _plan(spans, wanted, seeds), MODES[wanted.mode][1]
     sizes = [(task.cut.rows.size, task.cut.columns.size, channels) for task in tasks]
     shapes = np.array(sizes, np.int64).reshape(-1, 3)
@@ -101,8 +102,8 @@ def _task(
     if wanted.mode == "float32" and header.format != "PNG":
         raise BadValue(f"is a {header.format}, but float32 is stored as an RGBA PNG")
     cut = wanted.recipe.cut(header.height, header.width, draws)
-    drawn = _drawn(cut, wanted)
-    memory = _memory(len(encoded), header, drawn, wanted)
+    resized = _resized_part(cut, wanted)
+    memory = _memory(len(encoded), header, resized, wanted)
     try:
         wanted.limits.check("max_image_pixels", header.height * header.width, "pixels")
         for limit in ("max_batch_bytes", "memory_limit"):
@@ -110,10 +111,10 @@ def _task(
     except TooLarge as error:
         image = f"{header.format} of {header.height:,} by {header.width:,}"
         raise BadValue(f"is a {image}; {error.message}") from None
-    return _Task(encoded, header, cut, drawn, memory)
+    return _Task(encoded, header, cut, resized, memory)
 
 
-def _drawn(cut: Cut, wanted: ImageType) -> Cut:
+def _resized_part(cut: Cut, wanted: ImageType) -> Cut:
     """Pillow rounds a part otherwise than the whole, and dividing by alpha magnifies that. So
     what it resizes is cropped afterwards, unless the image is so long that this would be costly."""
     rows, columns, flip = cut
@@ -135,7 +136,7 @@ def _memory(stored: int, header: Header, cut: Cut, wanted: ImageType) -> int:
 
 def _decode_all(tasks: list[_Task], wanted: ImageType, out: Array, admit: Admit) -> None:
     largest = sorted((task.memory for task in tasks), reverse=True)[:_CPUS]
-    while len(largest) > 1 and sum(largest) > _SHARED_MEMORY:
+    while len(largest) > 1 and sum(largest) > _MOST_DECODING_BYTES:
         largest.pop()
     waiting, problems = iter(range(len(tasks))), {}
 
@@ -154,19 +155,19 @@ def _decode_all(tasks: list[_Task], wanted: ImageType, out: Array, admit: Admit)
 
 
 def _decode(task: _Task, wanted: ImageType, out: Array) -> None:
-    cut, drawn = task.cut, task.drawn
-    window = _read(task, drawn.rows.needed(), drawn.columns.needed(), wanted)
-    if drawn == cut and out.shape[:2] == (cut.rows.size, cut.columns.size):
+    cut, resized = task.cut, task.resized
+    window = _read(task, resized.rows.needed(), resized.columns.needed(), wanted)
+    if resized == cut and out.shape[:2] == (cut.rows.size, cut.columns.size):
         resize_into(out, window, cut, wanted.nearest)
         return
-    part = np.empty((drawn.rows.size, drawn.columns.size, out.shape[2]), out.dtype)
-    resize_into(part, window, drawn, wanted.nearest)
+    part = np.empty((resized.rows.size, resized.columns.size, out.shape[2]), out.dtype)
+    resize_into(part, window, resized, wanted.nearest)
     if not wanted.pad:
         out[...] = 0
-    out[_shared(cut, drawn)] = part[_shared(drawn, cut)]
+    out[_overlap(cut, resized)] = part[_overlap(resized, cut)]
 
 
-def _shared(cut: Cut, other: Cut) -> tuple[slice, slice]:
+def _overlap(cut: Cut, other: Cut) -> tuple[slice, slice]:
     return cut.rows.shared_with(other.rows), cut.columns.shared_with(other.columns, cut.flip)
 
 

@@ -127,6 +127,7 @@ def _centered(scaled: int, size: int) -> int:
 
 
 def _mix(words: Array) -> Array:
+    """SplitMix64's finaliser, over an array."""
     words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     mixed: Array = words ^ words >> np.uint64(31)

@@ -13,7 +13,7 @@ from pipeline.native.vectors import TILE
 from pipeline.tensors.types import Array
 
 _MOST_KERNEL_SCALE = 16  # past this, the kernel's 16-bit sums would drift from Pillow's
-_MOST_STEPS_RETRACED = 1 << 16
+_MOST_STEPS_RETRACED = 1 << 16  # before a crop, so that a very long image stays cheap
 
 
 class Window(NamedTuple):
@@ -45,8 +45,9 @@ def resize_into(out: Array, window: Window, cut: Cut, nearest: bool) -> None:
     if not is_scaled:
         pixels = window.part(rows.needed(), columns.needed())
     elif nearest:
-        pixels = window.pixels.take(_nearest(rows, out.itemsize) - window.top, axis=0)
-        pixels = pixels.take(_nearest(columns, out.itemsize) - window.left, axis=1)
+        is_16_bit = out.itemsize == 2
+        pixels = window.pixels.take(_nearest(rows, is_16_bit) - window.top, axis=0)
+        pixels = pixels.take(_nearest(columns, is_16_bit) - window.left, axis=1)
     else:
         pixels = _resized_by_pillow(window, cut, is_rgb)
     out[...] = pixels[:, :: -1 if cut.flip else 1, : out.shape[2]]
@@ -87,9 +88,10 @@ def _for_kernel(axis: Axis, window_start: int) -> tuple[tuple[int, ...], Table]:
     return described, np.empty((axis.size, 1 + taps), np.int64)
 
 
-def _nearest(axis: Axis, item_size: int) -> Ints:
-    """The stored pixels that Pillow picks. Rounding decides the ties, so these are its sums."""
-    if item_size == 2:
+def _nearest(axis: Axis, is_16_bit: bool) -> Ints:
+    """The stored pixels that Pillow picks. Rounding decides the ties, so this does as it does:
+    it multiplies for 16-bit images, and adds step by step for the others."""
+    if is_16_bit:
         centres = np.arange(axis.offset, axis.offset + axis.size) + 0.5
         return axis.start + (centres * axis.scale).astype(np.int64)
     skipped = max(axis.offset - _MOST_STEPS_RETRACED, 0)

@@ -18,6 +18,7 @@ LANE, TURN_LEFT, ENTERED, COUNTERS = range(4)
 DONE, NEED_RECORDS, NEED_SLOTS = range(3)
 
 _AHEAD = 8
+_SLOT_BYTES, _MOST_MISALIGNMENT = 8 * SLOT_COLUMNS, 56  # within a cache line
 
 
 @kernel
@@ -46,7 +47,7 @@ def take_turns(
                 return NEED_SLOTS, given
             if entered >= capacity:  # draws are arithmetic, so cache misses can overlap
                 soon = draw(key, entered + _AHEAD, capacity)
-                prefetch(slots, 8 * SLOT_COLUMNS * soon, 8 * SLOT_COLUMNS + 56)
+                prefetch(slots, _SLOT_BYTES * soon, _SLOT_BYTES + _MOST_MISALIGNMENT)
             if slots[row, ENTRY]:
                 copy_row(out, given, slots, row)
                 given += 1

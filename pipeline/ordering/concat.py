@@ -30,7 +30,7 @@ class Concat(Group):
     length: int
 
     def epoch(self, start: Grouped, reader: Reader) -> Iterator[Event]:
-        cutter, resuming = _Cutter(self.length, start), start.given > 0
+        cutter, resuming = _RowCutter(self.length, start), start.given > 0
         for event in self.inner.epoch(start.inner, reader):
             if not isinstance(event, Run) or not len(event):
                 yield passed_on(event, replaying=resuming)
@@ -42,7 +42,7 @@ class Concat(Group):
         yield from cutter.padded_row(self.first(start.epoch + 1))
 
 
-class _Cutter:
+class _RowCutter:
     def __init__(self, length: int, start: Grouped) -> None:
         self._length = length
         self._last = start
@@ -54,6 +54,7 @@ class _Cutter:
     def rows(self, records: Run) -> Iterator[Run]:
         progress = self._progress
         progress[RECORD] = 0
+        # An unfinished row still points into earlier runs.
         self._holds = [*self._holds, records.holds] if len(self._unfinished) else [records.holds]
         cuts = int(records.references[:, LENGTH].sum()) // self._length + 1
         while progress[RECORD] < len(records):

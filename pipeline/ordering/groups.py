@@ -8,7 +8,9 @@ from pipeline.ordering.events import Event, Order, Skip
 
 
 class Grouped(NamedTuple):
-    inner: Any  # the state of the records' order, before those that the next unit draws on
+    # The state of the records' order, before those that the next unit draws on. Its `emitted`,
+    # which counts through the epoch, keys a window's shuffle.
+    inner: Any
     given: int = 0  # of those, what is in earlier units: a record's tokens, or a window's units
 
     @property

@@ -188,6 +188,7 @@ class Cutter:
         if skip.is_new:
             log_skipped(skip.error)
             self._step.skipped.append(where := (skip.source, skip.epoch))
+            # Streams keep the whole count. This one only bounds a step that never fills.
             self._errors = self._errors or Counter()
             self._errors[where] += 1
             if self._errors[where] > max_errors:
@@ -195,7 +196,8 @@ class Cutter:
 
     def _end(self, end: End) -> None:
         step = self._step
-        if step == Step(end.state, end.state, step.start, step.start) and self._steps:
+        has_nothing_to_report = step == Step(end.state, end.state, step.start, step.start)
+        if has_nothing_to_report and self._steps:
             self._steps[-1].end = end
             return
         step.after, step.end = end.state, end

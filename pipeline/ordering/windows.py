@@ -17,6 +17,8 @@ from pipeline.runtime.errors import Error
 from pipeline.runtime.memory import Allowance
 from pipeline.tensors.types import splits_of
 
+_COPIES_WHILE_ARRANGING = 4  # of a window's pieces
+
 
 class Arranged(NamedTuple):
     pieces: Table
@@ -104,10 +106,12 @@ class Windows(Group):
         pieces, units, count = self.arrangement.arrange(pieces)
         if before.given and before.given >= count:
             raise misplaced()
-        order = self.draws.permutation(f"window {before.inner.emitted}", before.epoch, count)
-        places = np.argsort(order)[units]
-        splits = splits_of(np.bincount(places, minlength=count))[before.given :]
-        pieces = pieces[np.argsort(places, kind="stable")[splits[0] :]]
+        # Shuffle the units, and drop those that were given before the cursor.
+        shuffled = self.draws.permutation(f"window {before.inner.emitted}", before.epoch, count)
+        place_of_unit = np.argsort(shuffled)
+        place_of_piece = place_of_unit[units]
+        splits = splits_of(np.bincount(place_of_piece, minlength=count))[before.given :]
+        pieces = pieces[np.argsort(place_of_piece, kind="stable")[splits[0] :]]
         holds.append(memory.hold(pieces.nbytes))
         states = partial(_state_within, before, after, count)
         yield Run(pieces, splits - splits[0], states, holds, before.epoch)
@@ -126,7 +130,8 @@ class Windows(Group):
             records[over, LENGTH] = longest
             return records, TooLong(len(over), lost)
         counts = -(-lengths // longest)
-        memory.hold(4 * ROW_BYTES * int(counts.sum()))  # refuses what could not be arranged
+        # The hold ends at once. It only refuses a window that would not fit.
+        memory.hold(_COPIES_WHILE_ARRANGING * ROW_BYTES * int(counts.sum()))
         pieces = np.repeat(records, counts, axis=0)
         nth = np.arange(len(pieces)) - np.repeat(splits_of(counts)[:-1], counts)
         pieces[:, FIRST] = nth * longest

@@ -20,7 +20,7 @@ from pipeline.parsing.protobuf_kernels import (
 
 # A dense column: its key, kind, values a record, the output bytes a record before it, where its
 # default lies (MISSING if it has none), and whether a feature with no kind takes the default.
-KEY, KIND, WIDTH, BEFORE, DEFAULT, NO_KIND_IS_MISSING = range(6)
+KEY, KIND, WIDTH, BEFORE, DEFAULT, NO_KIND_IS_MISSING, DENSE_FIELDS = range(7)
 _TILE = 32  # records whose bytes stay in the CPU's cache while all their columns are read
 
 

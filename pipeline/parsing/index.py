@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from pipeline.native.jit import Ints, Table
 from pipeline.parsing import index_kernels
 from pipeline.parsing.protobuf_kernels import MISSING
+from pipeline.runtime.errors import DataLoss
 from pipeline.tensors import protos
 from pipeline.tensors.records import Admit, Records
 
@@ -53,6 +54,10 @@ def read_message(record: bytes, lists: bool) -> Any | None:
         return None
     message.DiscardUnknownFields()
     return message
+
+
+def malformed(lists: bool) -> DataLoss:
+    return DataLoss(f"it is not a well-formed {'SequenceExample' if lists else 'Example'}")
 
 
 def entries_of(message: Any, is_list: bool) -> dict[bytes, Any]:

@@ -10,10 +10,10 @@ from pipeline.parsing import column_kernels
 from pipeline.parsing.columns import KIND_TAGS, Column
 from pipeline.parsing.explain import Explainer
 from pipeline.parsing.finishing import Finisher
-from pipeline.parsing.index import KeyIndex, read_message
+from pipeline.parsing.index import KeyIndex, malformed, read_message
 from pipeline.parsing.protobuf_kernels import BAD, MISSING
 from pipeline.parsing.reader import ColumnReader, Fillers, Rows
-from pipeline.runtime.errors import DataLoss, Error
+from pipeline.runtime.errors import Error
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING
 from pipeline.tensors.records import Admit, Records, Unparsable
 from pipeline.tensors.types import Features, Slab, SlabLayout
@@ -62,7 +62,7 @@ class ExampleParser:
                 )
                 self._fixed_starts[column.name] = self._fixed_bytes
                 self._fixed_bytes += column.width * (4 if column.dtype is FLOAT32 else 8)
-        self._fixed_table = np.array(table, np.int64).reshape(-1, 6)
+        self._fixed_table = np.array(table, np.int64).reshape(-1, column_kernels.DENSE_FIELDS)
         self._defaults = np.frombuffer(bytes(defaults), np.uint8)
         in_slabs = {name for layout, _ in self._slabs for name in layout.shapes}
         self._loose = [column for column in columns if column.name not in in_slabs]
@@ -76,6 +76,9 @@ class ExampleParser:
             except _Suspects as suspects:
                 admit(-spent.total)
                 records = self._rewrite(records, suspects, rewritten)
+            except Unparsable:
+                admit(-spent.total)  # the caller may try again without those records
+                raise
 
     def _rewrite(
         self, records: Records, suspects: _Suspects, rewritten: dict[int, bytes]
@@ -85,8 +88,7 @@ class ExampleParser:
         replacements, explainer = {}, Explainer(self._columns, suspects.absent)
         for index in sorted(suspects.indexes):
             if (message := read_message(records[index], self._index.lists)) is None:
-                kind = "SequenceExample" if self._index.lists else "Example"
-                faults[index] = DataLoss(f"it is not a well-formed {kind}")
+                faults[index] = malformed(self._index.lists)
             elif index in rewritten:
                 faults[index] = explainer.explain(message, rewritten[index])
             else:

@@ -15,16 +15,15 @@ from pipeline.reading.inflate import (
     detect_compression,
     inflater_for,
 )
-from pipeline.reading.items import Damage, Item, Place
+from pipeline.reading.items import HEAD_BYTES, Damage, Item, Place
 from pipeline.reading.kernels import HEADER
 from pipeline.reading.snappy import HadoopBlocks, SnappyBlocks
 from pipeline.runtime.errors import Error, InvalidArgument, quoted
-from pipeline.runtime.limits import KIB, MIB, Limits
+from pipeline.runtime.limits import MIB, Limits
 from pipeline.storage.base import File
 
 _HARMLESS_INFLATION = MIB
 _BLOCK_INFLATERS = {"SNAPPY": SnappyBlocks, "HADOOP_SNAPPY": HadoopBlocks}
-_TELLING_BYTES = 4 * KIB
 
 
 class FileDecoder:
@@ -116,7 +115,7 @@ def open_tfrecord(
     if released_codecs_only:
         framer = Framer(file.path, place, most_bytes, limits)
     else:
-        copy = head[:_TELLING_BYTES].copy()  # a view would keep the whole first read alive
+        copy = head[:HEAD_BYTES].copy()  # a view would keep the whole first read alive
         framer = Framer(file.path, place, most_bytes, limits, partial(identify, file.path, copy))
     if blocks := _BLOCK_INFLATERS.get(codec):
         return FileDecoder(file, place, blocks(file, limits), framer, False, limits, codec)
@@ -134,11 +133,11 @@ def holds_records(head: Bytes) -> bool | None:
 
 def identify(path: str, head: Bytes) -> Error | None:
     """What a file is, if that is known and it is not TFRecord."""
-    head = head[:_TELLING_BYTES]
+    head = head[:HEAD_BYTES]
     if holds_records(head):
         return None
     start = _inflated_start(head, detect_compression(head) or "")
-    return foreign_error(path, head.tobytes(), start[:_TELLING_BYTES].tobytes())
+    return foreign_error(path, head.tobytes(), start[:HEAD_BYTES].tobytes())
 
 
 def _inflated_start(head: Bytes, codec: str) -> Bytes:

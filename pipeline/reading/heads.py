@@ -8,8 +8,8 @@ import anyio
 
 from pipeline.reading.decoder import holds_records, identify
 from pipeline.reading.inflate import RELEASED_CODECS, detect_compression
+from pipeline.reading.items import HEAD_BYTES
 from pipeline.reading.kernels import HEADER
-from pipeline.reading.source import HEAD_BYTES
 from pipeline.runtime.errors import Error, InvalidArgument
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.workers import Pool

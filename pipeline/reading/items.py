@@ -13,6 +13,8 @@ from pipeline.tensors.kernels import gather
 from pipeline.tensors.records import Records
 from pipeline.tensors.types import NO_BYTES, splits_of
 
+HEAD_BYTES = 4 * KIB  # enough to tell what a file is
+
 
 class Place(NamedTuple):
     """Where a record starts in its file: inflated bytes, and records, before it."""
@@ -69,6 +71,10 @@ class Damage:
     @property
     def skippable(self) -> bool:
         return isinstance(self.error, DataLoss)
+
+    @property
+    def loses_rest(self) -> bool:
+        return not self.size
 
     @property
     def number(self) -> int:

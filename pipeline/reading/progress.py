@@ -7,10 +7,10 @@ import numpy as np
 from pipeline.native.jit import Bytes
 from pipeline.reading.decoder import FileDecoder
 from pipeline.reading.inflate import READ_UNIT
-from pipeline.reading.items import Chunk, Decoder, Item, Place
+from pipeline.reading.items import HEAD_BYTES, Chunk, Decoder, Item, Place
 from pipeline.reading.kernels import FOOTER, HEADER
 from pipeline.reading.skim_kernels import LARGE_RECORD, skim_frames
-from pipeline.reading.source import HEAD_BYTES, Source
+from pipeline.reading.source import Source
 from pipeline.tensors.types import NO_BYTES
 
 _FRAMES_A_SKIM = 256

@@ -10,12 +10,10 @@ from pipeline.native.jit import Bytes
 from pipeline.reading.decoder import open_tfrecord
 from pipeline.reading.items import Decoder, Place
 from pipeline.runtime.errors import DataLoss, quoted
-from pipeline.runtime.limits import KIB, Limits
+from pipeline.runtime.limits import Limits
 from pipeline.runtime.warnings import Notice
 from pipeline.storage.base import File, Storage
 from pipeline.tensors.records import Records
-
-HEAD_BYTES = 4 * KIB  # enough to tell what a file is
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 
 from pipeline.native.jit import Ints
 from pipeline.parsing.columns import KIND_TAGS
-from pipeline.parsing.index import KeyIndex, read_message
+from pipeline.parsing.index import KeyIndex, malformed, read_message
 from pipeline.parsing.protobuf_kernels import BAD
-from pipeline.runtime.errors import DataLoss, Error, InvalidArgument, quoted
-from pipeline.selection.strings import Spans
+from pipeline.runtime.errors import Error, InvalidArgument, quoted
+from pipeline.selection.strings import PackedSpans
 from pipeline.selection.where_kernels import COUNT, FACTS, FIRST, KIND, read_facts
 from pipeline.tensors.dtypes import FLOAT32, STRING, DType
 from pipeline.tensors.records import Admit, Records
@@ -25,7 +25,7 @@ _TYPE_NAMES = {tag: dtype.name for dtype, tag in KIND_TAGS.items()}
 class Values(NamedTuple):
     """One for each record or, for a constant, one for all. A missing one holds anything."""
 
-    items: Array | Spans
+    items: Array | PackedSpans
     present: Array
 
 
@@ -61,7 +61,7 @@ class Facts:
         self.fail(reached & (counts > 0) & ~present, explain)
         items = table[FIRST] * present
         if dtype is STRING:
-            return Values(Spans(self._data, items), present)
+            return Values(PackedSpans(self._data, items), present)
         if dtype is FLOAT32:
             with np.errstate(invalid="ignore"):  # a signalling NaN
                 return Values(items.astype(np.uint32).view(np.float32).astype(np.float64), present)
@@ -86,12 +86,11 @@ class Facts:
         return np.flatnonzero(notes == BAD)
 
     def _rewritten(self, records: Records, unusual: Ints) -> Records:
-        kind = "SequenceExample" if self._index.lists else "Example"
         replacements = {}
         for record in unusual.tolist():
             message = read_message(records[record], self._index.lists)
             replacements[record] = b"" if message is None else message.SerializeToString()
             if message is None:
-                self.faults[record] = DataLoss(f"it is not a well-formed {kind}")
+                self.faults[record] = malformed(self._index.lists)
                 self.failed[record] = True
         return records.replacing(replacements)

@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.runtime.errors import quoted
 from pipeline.selection import numbers
 from pipeline.selection.facts import Facts, Key, Values
-from pipeline.selection.strings import Spans, fingerprints
+from pipeline.selection.strings import PackedSpans, fingerprints
 from pipeline.selection.syntax import ARITHMETIC, MOST_BITS, Constant, Node, refusal
 from pipeline.tensors.dtypes import FLOAT32, INT64, STRING, DType
 from pipeline.tensors.types import Array
@@ -36,7 +36,7 @@ class Term:
 
 
 def constant(value: Constant) -> Term:
-    items = Spans.of([value]) if isinstance(value, bytes) else numbers.array_of([value])
+    items = PackedSpans.of([value]) if isinstance(value, bytes) else numbers.array_of([value])
     term = Term("string", lambda *_: Values(items, _ALWAYS), constant=value)
     if isinstance(value, int):
         return replace(term, kind="integer", bits=value.bit_length())

@@ -13,7 +13,7 @@ from pipeline.parsing.index import KeyIndex
 from pipeline.runtime.errors import Error
 from pipeline.selection import numbers
 from pipeline.selection.facts import Facts, Key
-from pipeline.selection.strings import Spans
+from pipeline.selection.strings import PackedSpans
 from pipeline.selection.syntax import COMPARISONS, Node, parse, refusal
 from pipeline.selection.terms import Term, Terms, constant
 from pipeline.tensors.dtypes import DType
@@ -115,8 +115,10 @@ def _comparison(node: Node, operation: str, left: Term, right: Term) -> Test:
 
     def test(facts: Facts, reached: Array) -> Array:
         first, second = left.compute(facts, reached), right.compute(facts, reached)
-        if isinstance(first.items, Spans):
-            holds = numbers.OPERATORS[operation](first.items.order(cast(Spans, second.items)), 0)
+        if isinstance(first.items, PackedSpans):
+            holds = numbers.OPERATORS[operation](
+                first.items.order(cast(PackedSpans, second.items)), 0
+            )
         else:
             holds = numbers.compare(operation, first.items, cast(Array, second.items))
         return cast(Array, holds & first.present & second.present)
@@ -130,14 +132,14 @@ def _membership(node: Node, sought: Term, items: list[Term]) -> Test:
             raise refusal(written.text, "is not a number or a string, which are all a list holds")
         _check_alike(node, sought, item)
     members = [item.beside(sought).constant for item in items]
-    strings = Spans.of(sorted(each for each in members if isinstance(each, bytes)))
+    strings = PackedSpans.of(sorted(each for each in members if isinstance(each, bytes)))
     integers = sorted(each for each in members if isinstance(each, int))
     floats = sorted(each for each in members if isinstance(each, float) and not np.isnan(each))
     groups = [numbers.array_of(group) for group in (integers, floats) if group]
 
     def test(facts: Facts, reached: Array) -> Array:
         values, present = sought.compute(facts, reached)
-        if isinstance(values, Spans):
+        if isinstance(values, PackedSpans):
             found = values.is_among(strings)
         else:
             found = np.any([numbers.is_among(values, group) for group in groups], axis=0)

@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 from pydantic import ValidationError
 
-from pipeline.reading.source import HEAD_BYTES
+from pipeline.reading.items import HEAD_BYTES
 from pipeline.runtime.errors import DataLoss, InvalidArgument, NotFound, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.runtime.workers import Pool

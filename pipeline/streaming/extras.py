@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.native.jit import Ints, Table
+from pipeline.options.sources import MOST_SOURCES
 from pipeline.ordering.draws import Draws
 from pipeline.ordering.reference_kernels import EPOCH, FILE, NUMBER, SOURCE
 from pipeline.streaming import extras_kernels
@@ -12,7 +13,7 @@ from pipeline.streaming.inputs import SourcePlan
 from pipeline.tensors.records import Records
 from pipeline.tensors.types import Feature, Strings, splits_of
 
-_SOURCE_BITS = 11
+_SOURCE_BITS = MOST_SOURCES.bit_length()
 
 
 class Extras:

@@ -39,7 +39,10 @@ class Changed(Exception):
 
 
 class Fetch:
-    """Make it, and call `read_cached` and `records`, on a compute thread."""
+    """Call `read_cached`, then `read_rest` if that was not all, then `records` for each batch.
+
+    All but `read_rest` belong on a compute thread.
+    """
 
     def __init__(
         self, references: Table, counts: Sequence[int], sources: Sequence[SourcePlan], admit: Admit
@@ -101,7 +104,7 @@ class Fetch:
             data = np.empty(size + PADDING, np.uint8)
         else:
             data = self._data[first : first + size + PADDING]
-            damaged = np.flatnonzero(self._verdicts[start:stop]).tolist()
+            damaged = np.flatnonzero(self._verdicts[start:stop] != SOUND).tolist()
             faults = {row: self._fault(start + row) for row in damaged}
         reference_kernels.gather(references, bounds, data)
         return Records(data, bounds), faults

@@ -11,7 +11,6 @@ from pipeline.reading.kernels import FOOTER, HEADER
 
 # What is known of a record. A bad frame is not one of that size, or is cut short.
 SOUND, UNREAD, BAD_PAYLOAD, BAD_FRAME = range(4)
-VECTORS = 6
 
 
 @inline

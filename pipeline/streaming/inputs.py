@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.catalog.choice import Part
 from pipeline.catalog.indexer import SourceIndex
+from pipeline.native.jit import Table
 from pipeline.ordering import reference_kernels
 from pipeline.ordering.events import Entries, Wait, Wanted
 from pipeline.ordering.reference_kernels import (
@@ -28,7 +29,7 @@ from pipeline.reading.skim_kernels import LARGE_RECORD
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error, Unavailable
 from pipeline.runtime.limits import MIB
-from pipeline.runtime.memory import Allowance, Meter
+from pipeline.runtime.memory import Allowance, Hold, Meter
 from pipeline.runtime.resources import Resources
 from pipeline.selection.sieve import Sieve
 
@@ -173,22 +174,23 @@ class _Refiner:
             if stop is not None and number >= stop:
                 return entries, False
             if isinstance(item, Chunk):
-                wanted = range(len(item))[max(first - number, 0) : stop and stop - number]
-                if wanted:
+                until = None if stop is None else stop - number
+                if wanted := range(len(item))[max(first - number, 0) : until]:
                     whole = len(wanted) == len(item)
                     chunk = item if whole else item.between(wanted.start, wanted.stop)
                     entries += self._refer(chunk, is_plain)
             elif not item.skippable:
                 entries.append(Fault(item.error, is_fatal=True))
-            elif number >= first or not item.size:
+            elif number >= first or item.loses_rest:
                 entries.append(Fault(item.error, hidden_from_skimming=_is_large(item)))
         return entries, True
 
     def _refer(self, chunk: Chunk, is_plain: bool) -> Iterator[Found | Fault]:
         """Large local records are checked now, which decides the order, and fetched when due."""
         offset, number = chunk.place(len(chunk))
-        is_large = offset >= number * LARGE_RECORD or not len(chunk.data)
-        held = not (is_plain and is_large and self.plan.source.storage.is_local)
+        is_large_on_average, was_skimmed = offset >= number * LARGE_RECORD, not len(chunk.data)
+        can_be_fetched = is_plain and self.plan.source.storage.is_local
+        held = not (can_be_fetched and (is_large_on_average or was_skimmed))
         address = chunk.data.ctypes.data + chunk.bounds.item(0) + chunk.head if held else 0
         references, first = new_references(len(chunk)), np.zeros(COLUMNS, np.int64)
         first[ADDRESS], first[SOURCE], first[EPOCH] = address, self.source, self.epoch
@@ -196,9 +198,7 @@ class _Refiner:
         reference_kernels.refer(chunk.bounds, chunk.head, chunk.tail, first, references)
         framing = chunk.head + chunk.tail
         if self.plan.sieve is None:
-            size = references.nbytes + held * chunk.nbytes
-            hold = self.memory.hold(size, chunk.data if held else None)
-            yield Found(references, hold, framing, chunk.nbytes)
+            yield Found(references, self._hold(references, chunk, held), framing, chunk.nbytes)
             return
 
         meter = Meter(self.plan.source.limits, self.memory)
@@ -211,14 +211,17 @@ class _Refiner:
                 if held and 2 * size < chunk.nbytes:  # or a few records would keep a whole chunk
                     hold = relocated(kept, self.memory, kept.nbytes)
                 else:
-                    hold = self.memory.hold(
-                        kept.nbytes + held * chunk.nbytes, chunk.data if held else None
-                    )
+                    hold = self._hold(kept, chunk, held)
                 yield Found(kept, hold, framing, size + kept.nbytes)
             if stop in faults:
                 offset, number = chunk.place(stop)
                 yield Fault(faults[stop].at(path, number, offset))
             start = stop
+
+    def _hold(self, references: Table, chunk: Chunk, with_bytes: bool) -> Hold:
+        if with_bytes:
+            return self.memory.hold(references.nbytes + chunk.nbytes, chunk.data)
+        return self.memory.hold(references.nbytes)
 
 
 def _is_large(damage: Damage) -> bool:

@@ -1,5 +1,6 @@
 """The work that one thread does in one go: a rank's slices of a few steps, made into messages."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -40,9 +41,15 @@ class Outcome:
 
 class _Slice(NamedTuple):
     records: Table  # each once
-    pieces: Table  # as the units have them, so that a record which is cut may come again
     records_of_pieces: Ints | None  # unless they are the same
+    pieces: Table  # as the units have them, so that a record which is cut may come again
     splits: Ints | None
+
+    def owners_among(self, survivors: Ints) -> Ints:
+        """Where each piece's record stands among those that were parsed, or -1."""
+        parsed_at = np.full(len(self.records), -1)
+        parsed_at[survivors] = np.arange(len(survivors))
+        return parsed_at if self.records_of_pieces is None else parsed_at[self.records_of_pieces]
 
 
 class Job:
@@ -81,48 +88,41 @@ class Job:
     def _slice(self, step: Step) -> _Slice:
         options = self._plan.options
         pieces, splits = self._block.units(*step.slice_of(options.rank, options.world_size))
-        if not self._plan.packer or not pieces[:, FIRST].any():
-            return _Slice(pieces, pieces, None, splits)
-        places = pieces[:, [NUMBER, FILE, EPOCH, SOURCE]]
-        order = np.lexsort((pieces[:, FIRST], *places.T))  # a record stands for its first piece
-        is_new = np.diff(places[order], axis=0, prepend=-1).any(axis=1)
-        owners = np.empty(len(pieces), np.int64)
-        owners[order] = np.cumsum(is_new) - 1
-        return _Slice(pieces[order[is_new]], pieces, owners, splits)
+        if self._plan.packer and pieces[:, FIRST].any():  # only a record that was cut comes twice
+            return _Slice(*_distinct_records(pieces), pieces, splits)
+        return _Slice(pieces, None, pieces, splits)
 
     def _make_batch(
         self, outcome: Outcome, own: _Slice, records: Records, faults: dict[int, Error]
     ) -> None:
-        plan, rows = self._plan, np.arange(len(records))
-        if plan.is_random and plan.extras:
-            records = replace(records, seeds=plan.extras.seeds(own.records))
+        plan, survivors = self._plan, np.arange(len(records))
+        if plan.seeds:
+            records = replace(records, seeds=plan.seeds(own.records))
         if self.looks_for_absent_keys:
             self.looks_for_absent_keys, self.absent = False, plan.absent_from(records)
         while True:
             if faults:
-                self._skip(outcome, own.records[rows], faults)
-                records, rows = records.without(faults), np.delete(rows, list(faults))
+                self._skip(outcome, own.records[survivors], faults)
+                records, survivors = records.without(faults), np.delete(survivors, list(faults))
             self._meter.batch = 0
             try:
                 features, outcome.size = plan.parser.parse(records, self._meter)
                 break
             except Unparsable as unparsable:
                 faults = dict(unparsable.faults)
-        if plan.extras and plan.extras.names:
-            loose = features.loose | plan.extras.outputs(own.records[rows])
+        if plan.extras:
+            loose = features.loose | plan.extras.outputs(own.records[survivors])
             features = Features(loose, features.slabs, (*features.names, *plan.extras.names))
         if plan.packer:
-            splits = np.zeros(1, np.int64) if own.splits is None else own.splits
-            places = np.full(len(own.records), -1)
-            places[rows] = np.arange(len(rows))
-            owners = places if own.records_of_pieces is None else places[own.records_of_pieces]
-            features = plan.packer.pack(features, own.pieces, owners, splits, self._meter)
-            outcome.size = len(splits) - 1
+            row_splits = np.zeros(1, np.int64) if own.splits is None else own.splits
+            owners = own.owners_among(survivors)
+            features = plan.packer.pack(features, own.pieces, owners, row_splits, self._meter)
+            outcome.size = len(row_splits) - 1
         outcome.body = self._render(features, self._meter)
 
     def _skip(self, outcome: Outcome, references: Table, faults: dict[int, Error]) -> None:
-        options = self._plan.options
-        for row in sorted(faults)[: options.max_errors + 1]:
+        options, counts = self._plan.options, Counter[tuple[int, int]]()
+        for row in sorted(faults):
             columns = [SOURCE, EPOCH, FILE, NUMBER, OFFSET, FIRST]
             source, epoch, file, number, offset, first = references[row, columns].tolist()
             own = self._plan.feed.sources[source]
@@ -131,3 +131,16 @@ class Job:
                 raise error
             if not first:  # a record that is cut counts once, where it begins
                 outcome.skipped.append(Skipped(error, source, epoch))
+                counts[source, epoch] += 1
+                if counts[source, epoch] > options.max_errors:
+                    return  # the stream fails at this step, so the rest would only fill the log
+
+
+def _distinct_records(pieces: Table) -> tuple[Table, Ints]:
+    """Each record once, as its earliest piece, and which of those each piece belongs to."""
+    identities = pieces[:, [NUMBER, FILE, EPOCH, SOURCE]]
+    order = np.lexsort((pieces[:, FIRST], *identities.T))
+    is_new = np.diff(identities[order], axis=0, prepend=-1).any(axis=1)
+    records_of_pieces = np.empty(len(pieces), np.int64)
+    records_of_pieces[order] = np.cumsum(is_new) - 1
+    return pieces[order[is_new]], records_of_pieces

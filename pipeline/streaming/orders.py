@@ -69,6 +69,7 @@ async def plan_source(
     if is_global:
         index = await catalog.indexer.get(chosen.shard, sieve, plain_only=True, deadline=deadline)
     if parts is None and choice.split and not choice.dataset and not is_global:
+        # To count the records, and to enter a file at a part's first.
         whole = await catalog.indexer.get(choice.source, deadline=deadline)
         index = whole.shard(options.shard_index, options.num_shards)
     parts = await catalog.parts(choice, deadline) if parts is None else parts

@@ -35,12 +35,14 @@ def _refusal(problem: str, feature: str | None = None) -> InvalidArgument:
 
 def _as_tokens(column: Column) -> Column:
     """All of a record's values are its tokens, even where each record happens to have as many."""
-    if column.width == 1:
+    if column.row_lengths:
+        raise _refusal(f"the feature {quoted(column.name)} has `row_lengths`", column.name)
+    if column.width == 1:  # a shape such as [1] adds nothing
         default = None if column.default is None else column.default.reshape(())
         column = replace(column, shape=(), default=default)
-    if column.is_list:
+    if column.is_list:  # each step is a token
         return replace(column, kind="padded", length=None)
-    if column.is_fixed and column.width == 1:
+    if column.is_fixed and column.width == 1:  # a scalar is repeated over its record's tokens
         return column
     shape = () if column.is_fixed and len(column.shape) == 1 else column.shape
     return replace(column, kind="ragged", shape=shape, default=None, length=None)

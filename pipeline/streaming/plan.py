@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.catalog.catalog import Catalog
 from pipeline.catalog.choice import Choice, Part, parts_of
 from pipeline.catalog.listings import Member
+from pipeline.native.jit import Ints, Table
 from pipeline.options.stream import StreamOptions
 from pipeline.ordering.cursor import Cursors, Stored, refusing_damage, unwrap
 from pipeline.ordering.epochs import Epochs
@@ -43,7 +44,7 @@ class StreamPlan:
     feed: FeedPlan
     parser: Parser
     columns: Sequence[Column]
-    is_random: bool  # whether the parser takes seeds
+    seeds: Callable[[Table], Ints] | None  # of referenced records, if the parser chooses at random
     extras: Extras | None
     packer: Packer | None
     cursors: Cursors
@@ -116,24 +117,26 @@ async def plan_stream(
     max_errors = options.max_errors if options.on_error == "skip" else None
     schedule = Schedule(batch_size, options.world_size, options.drop_remainder, max_errors)
     members = options.world_size * options.step_stride
-    described = ascii(
+    sharing_key = ascii(
         (
             [(plan.source.identity, plan.sieve and plan.sieve.identity) for plan in sources],
             (settings, by_source, [each.weight for each in chosen], options.on_exhausted),
             (options.num_epochs and options.start_epoch + options.num_epochs, schedule, members),
         )
     )
-    is_random, extras = any(column.is_random for column in contents.columns), None
+    extras = seeds = None
+    is_random = any(column.is_random for column in contents.columns)
     if options.extras or is_random:
         compute = catalog.resources.compute
-        extras = await compute.run(Extras, options.extras, sources, options.file_random_seed)
+        origins = await compute.run(Extras, options.extras, sources, options.file_random_seed)
+        extras, seeds = origins if options.extras else None, origins.seeds if is_random else None
     return StreamPlan(
         options,
         catalog,
-        FeedPlan(sources, course, schedule, members, described if members > 1 else None),
+        FeedPlan(sources, course, schedule, members, sharing_key if members > 1 else None),
         contents.parser,
         contents.columns,
-        is_random,
+        seeds,
         extras,
         contents.packer,
         cursors,

@@ -201,13 +201,13 @@ class Stream:
     def _adapt(self, job: _Pending) -> None:
         """Size the coming jobs by what this one took: one for each thread, as memory allows."""
         if parsed := sum(outcome.wanted for outcome in job.outcomes):
-            size = job.meter.total + 1
+            bytes_a_step = job.meter.total // parsed + 1
             room = (self._resources.budget.free + self._memory.reserved) // _SHARE_OF_FREE_MEMORY
             # A job's ranks keep the threads busy together. Two more are being sent and waiting.
             useful = -(-self._resources.compute.size // self.plan.feed.members) + 2
-            steps = min(_JOB_BYTES, room // useful) * parsed // size
+            steps = min(_JOB_BYTES, room // useful) // bytes_a_step
             self._steps_a_job = max(1, min(steps, _MOST_STEPS_A_JOB))
-            self._most_jobs = max(1, min(room * parsed // (size * self._steps_a_job), useful))
+            self._most_jobs = max(1, min(room // (bytes_a_step * self._steps_a_job), useful))
             self._room.notify()
 
     async def _pump(self) -> None:
@@ -221,7 +221,7 @@ class Stream:
 
     async def _start_jobs(self, jobs: TaskGroup) -> None:
         plan, options = self.plan, self.plan.options
-        passed, wanted, ended = 0, 0, False
+        passed, taken, ended = 0, 0, False  # of the steps: all so far, and this member's
         while not ended:
             block, first = await self._follower.next_block()
             outcomes: list[Outcome] = []
@@ -230,8 +230,8 @@ class Stream:
                 is_turn = passed % options.step_stride == options.step_offset
                 mine = is_turn and step.stop > step.start
                 outcomes.append(Outcome(step, plan.first_index + passed, mine))
-                passed, wanted, parsing = passed + 1, wanted + mine, parsing + mine
-                ended = step.is_last or (mine and wanted == options.max_batches)
+                passed, taken, parsing = passed + 1, taken + mine, parsing + mine
+                ended = step.is_last or (mine and taken == options.max_batches)
                 if ended or parsing >= self._steps_a_job or step is block.steps[-1]:
                     while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
                         await self._room.wait()

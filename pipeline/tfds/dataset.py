@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pipeline.native.jit import Bytes
-from pipeline.reading.items import Chunk, Place
-from pipeline.reading.source import HEAD_BYTES, Source
+from pipeline.reading.items import HEAD_BYTES, Chunk, Place
+from pipeline.reading.source import Source
 from pipeline.runtime.errors import quoted
 from pipeline.runtime.limits import MIB, Limits
 from pipeline.runtime.warnings import Notice

@@ -398,6 +398,16 @@ def test_a_fault_found_late_is_padding(client, folder, shuffle, method):
     assert np.array_equal(check_segments(rows), (sound["segment_ids"] > 0) & ~is_lost)
 
 
+def test_every_fault_of_a_batch_counts_against_its_own_source(client, folder):
+    sources = {name: {"file_pattern": f"{folder.name}/{name}"} for name in "abc"}
+    for name in sources:
+        write_records(folder / name, [example(id=[1, 1], tokens=[1]), example(id=[2], tokens=[2])])
+    options = {"sources": sources, "on_error": "skip", "max_errors": 1, "on_exhausted": "continue"}
+    assert one_epoch(client, **options)[1]["skipped"] == 3
+    write_records(folder / "c", [example(id=[1, 1], tokens=[1])] * 2)
+    assert refusal(client, **options).details["option"] == "max_errors"
+
+
 def test_a_split_record_is_counted_wherever_its_pieces_fall(client, folder):
     write_records(folder / "a", [example(id=[n, n], tokens=[n] * 30) for n in range(20)])
     pack = {"length": 10, "method": "best_fit", "too_long": "split"}

@@ -62,6 +62,10 @@ def test_a_mix(client, sources):
         ("a", 30),
         ("b", 10),
     ]
+    patterns = {name: source["file_pattern"] for name, source in sources.items()}
+    assert client.files(sources=patterns)["files"] == [
+        file | {"records": None} for file in listing["files"]
+    ]
     options = {"sources": sources, "features": "auto", "batch_size": 4, "num_epochs": 1}
     whole = list(stream := client.stream(**options))
     assert (stream.end["reason"], stream.end["source"]) == ("source_exhausted", "b")

@@ -344,6 +344,12 @@ def test_a_decoders_memory_is_admitted_and_given_back():
     assert max(np.cumsum(admitted)) > 3 * 4 * 300 * 400 and sum(admitted) < found.nbytes + 100
 
 
+def test_a_batch_that_is_refused_keeps_no_memory():
+    admitted = []
+    assert faults_of([make("png", 30, 40), b"<html>"], EVAL, admit=admitted.append).keys() == {1}
+    assert max(admitted) > 0 and sum(admitted) == 0
+
+
 @pytest.mark.parametrize(
     ("stored", "words"),
     [

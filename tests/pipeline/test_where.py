@@ -10,7 +10,7 @@ import pytest
 
 from pipeline.runtime.errors import InvalidArgument
 from pipeline.runtime.limits import Limits
-from pipeline.selection.strings import Spans, fingerprints
+from pipeline.selection.strings import PackedSpans, fingerprints
 from pipeline.selection.syntax import MOST_CHARACTERS, MOST_DEPTH
 from pipeline.selection.where import Where
 from pipeline.survey.inference import Survey
@@ -56,7 +56,7 @@ def verdicts(text, records=RECORDS, types=None):
 
 @cache
 def fingerprint(text):
-    return int(fingerprints(Spans.of([text]))[0])
+    return int(fingerprints(PackedSpans.of([text]))[0])
 
 
 def number(draw, depth):
@@ -251,7 +251,10 @@ def test_hashes_are_tensorflows_for_every_length(tf):
     draw = random.Random(3)
     strings = [draw.randbytes(size) for size in range(301)]
     integers = [*INTEGERS, *(sign * 10**power for sign in (1, -1) for power in range(19))]
-    found = [*fingerprints(Spans.of(strings)).tolist(), *fingerprints(np.array(integers)).tolist()]
+    found = [
+        *fingerprints(PackedSpans.of(strings)).tolist(),
+        *fingerprints(np.array(integers)).tolist(),
+    ]
     for buckets in 10, 2**63 - 1:
         expected = tf.strings.to_hash_bucket_fast([*strings, *map(str, integers)], buckets)
         assert [each % buckets for each in found] == expected.numpy().tolist()

@@ -36,13 +36,12 @@ def files(
         return (yield from attempts.call("POST", "/v1/files", request))
     if file_pattern is not None or options.get("tfds") is not None:
         raise Error("sources replaces file_pattern and tfds", "invalid_argument")
-    if not isinstance(sources, Mapping) or not all(
-        isinstance(s, Mapping) for s in sources.values()
-    ):
+    if not isinstance(sources, Mapping):
         raise Error("sources maps each name to that source's options", "invalid_argument")
     found = []
     for name, source in sorted(sources.items()):
-        own = {key: value for key, value in source.items() if key not in _ONLY_FOR_ORDER}
+        given = source if isinstance(source, Mapping) else {"file_pattern": source}
+        own = {key: value for key, value in given.items() if key not in _ONLY_FOR_ORDER}
         listing = yield from attempts.call("POST", "/v1/files", request | own)
         found += [file | {"source": name} for file in listing["files"]]
     return {"files": found, "records": sum(file["records"] for file in found) if count else None}
