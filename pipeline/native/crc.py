@@ -8,8 +8,8 @@ from pipeline.native.jit import TARGET, Bytes, Table, inline
 _POLYNOMIAL = 0x82F63B78
 _LOW_HALF = 0xFFFFFFFF
 # The instruction takes three cycles but can start every cycle, so long inputs run three
-# stretches of this many bytes side by side.
-_STRETCH = 1024
+# stretches side by side: long ones while they fit, and then short ones.
+_LONG, _SHORT = 1024, 96
 
 
 def _byte_table() -> Table:
@@ -29,7 +29,8 @@ def _after_zeros(crcs: Table, count: int) -> Table:
 
 
 _SLICES = np.stack([_after_zeros(_BYTE, 7 - position) for position in range(8)])
-_PAST_STRETCH = _after_zeros(np.arange(256) << np.arange(0, 32, 8)[:, None], _STRETCH)
+_EACH_BYTE = np.arange(256) << np.arange(0, 32, 8)[:, None]
+_PAST_LONG, _PAST_SHORT = _after_zeros(_EACH_BYTE, _LONG), _after_zeros(_EACH_BYTE, _SHORT)
 
 
 @inline
@@ -45,24 +46,32 @@ _add_word = crc32c_instruction if "+crc32" in TARGET[2].split(",") else _crc32c_
 
 
 @inline
-def _past_stretch(crc: int) -> int:
+def _moved(crc: int, past_stretch: Table) -> int:
     moved = 0
     for position in range(4):
-        moved ^= _PAST_STRETCH[position, (crc >> 8 * position) & 0xFF]
+        moved ^= past_stretch[position, (crc >> 8 * position) & 0xFF]
     return moved
+
+
+@inline
+def _add_stretches(crc: int, data: Bytes, at: int, stretch: int, past_stretch: Table) -> int:
+    second = third = 0
+    for word in range(at, at + stretch, 8):
+        crc = _add_word(crc, load64(data, word))
+        second = _add_word(second, load64(data, word + stretch))
+        third = _add_word(third, load64(data, word + 2 * stretch))
+    return _moved(_moved(crc, past_stretch) ^ second, past_stretch) ^ third
 
 
 @inline
 def masked_crc(data: Bytes, at: int, end: int) -> int:
     crc = _LOW_HALF
-    while at + 3 * _STRETCH <= end:
-        second = third = 0
-        for word in range(at, at + _STRETCH, 8):
-            crc = _add_word(crc, load64(data, word))
-            second = _add_word(second, load64(data, word + _STRETCH))
-            third = _add_word(third, load64(data, word + 2 * _STRETCH))
-        crc = _past_stretch(_past_stretch(crc) ^ second) ^ third
-        at += 3 * _STRETCH
+    while at + 3 * _LONG <= end:
+        crc = _add_stretches(crc, data, at, _LONG, _PAST_LONG)
+        at += 3 * _LONG
+    while at + 3 * _SHORT <= end:
+        crc = _add_stretches(crc, data, at, _SHORT, _PAST_SHORT)
+        at += 3 * _SHORT
     while at + 8 <= end:
         crc = _add_word(crc, load64(data, at))
         at += 8

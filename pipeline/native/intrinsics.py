@@ -131,6 +131,9 @@ _crc32c_word = _operation(
     lambda builder, crc, word: _call(builder, "llvm.x86.sse42.crc32.64.64", crc, word),
     2,
 )
+_extract_bits = _operation(
+    types.int64, lambda builder, word, mask: _call(builder, "llvm.x86.bmi.pext.64", word, mask), 2
+)
 
 
 @inline
@@ -206,6 +209,12 @@ def bit_length(word: int) -> int:
 def crc32c_instruction(crc: int, word: int) -> int:
     """Needs SSE 4.2: compiling this for any other CPU aborts the process."""
     return cast_int(_crc32c_word((crc, word)))
+
+
+@inline
+def extract_bits_instruction(word: int, mask: int) -> int:
+    """Joins the bits that the mask chooses. Needs BMI 2, or compiling aborts the process."""
+    return cast_int(_extract_bits((word, mask)))
 
 
 def signed(word: int) -> int:

@@ -92,8 +92,17 @@ _INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It runs without the GIL."""
+    return _called_by_python(function, _OPTIONS)
+
+
+def brief_kernel(function: Function) -> Function:
+    """The same, for one that takes less time than getting the GIL back would. It keeps it."""
+    return _called_by_python(function, _OPTIONS | {"nogil": False})
+
+
+def _called_by_python(function: Function, options: dict[str, Any]) -> Function:
     numba.config.CACHE_DIR = str(CACHE_FOLDER / _sources_digest(Path(inspect.getfile(function))))
-    compiled = numba.njit(cache=True, **_OPTIONS)(function)
+    compiled = numba.njit(cache=True, **options)(function)
     _kernels.append(compiled)
     return cast(Function, compiled)
 

@@ -13,11 +13,13 @@ from pipeline.native.jit import Ints, Table
 from pipeline.ordering.buffer_kernels import ENTRY, HOLD, SLOT_COLUMNS
 from pipeline.ordering.reference_kernels import ADDRESS, COLUMNS, ROW_BYTES, held_bytes
 from pipeline.ordering.references import relocated
+from pipeline.runtime.limits import KIB
 from pipeline.runtime.memory import Allowance, Hold
 
 _FIRST_SLOTS = 1024
 _HEADROOM = 1.35  # for records that have left chunks which are still held
 _SWEPT = 1 / 8  # of all that is held, at one time
+_LEAST_WEIGHT = 32 * KIB  # every run refers to all the holds, so small ones must not pile up
 
 
 class ShuffleBuffer:
@@ -53,7 +55,7 @@ class ShuffleBuffer:
 
     def keep(self, hold: Hold, in_lanes: Collection[int]) -> int:
         """Returns the hold's serial number. Those in other lanes have records still to enter."""
-        waiting = sum(self._holds[serial].size for serial in in_lanes if serial)
+        waiting = sum(_weight(self._holds[serial]) for serial in in_lanes if serial)
         if self._held - waiting > self._allowed:
             needed = held_bytes(self.slots) + ROW_BYTES * len(self.slots)
             self._allowed = int(_HEADROOM * needed) + self._spare
@@ -63,7 +65,7 @@ class ShuffleBuffer:
 
     def _add(self, hold: Hold) -> int:
         self._holds[serial := next(self._serials)] = hold
-        self._held += hold.size
+        self._held += _weight(hold)
         return serial
 
     def _sweep(self, size: int, in_lanes: Collection[int]) -> None:
@@ -72,7 +74,7 @@ class ShuffleBuffer:
         for serial, hold in self._holds.items():
             if size > 0 and serial not in in_lanes:
                 oldest.append(serial)
-                size -= hold.size
+                size -= _weight(hold)
         if self.capacity:
             in_oldest = np.isin(self.slots[:, HOLD], oldest, kind="table")
             staying = np.flatnonzero(in_oldest & (self.slots[:, ADDRESS] != 0))
@@ -80,4 +82,8 @@ class ShuffleBuffer:
             self.slots[staying, HOLD] = self._add(relocated(moved, self._memory))
             self.slots[staying, ADDRESS] = moved[:, ADDRESS]
         for serial in oldest:
-            self._held -= self._holds.pop(serial).size
+            self._held -= _weight(self._holds.pop(serial))
+
+
+def _weight(hold: Hold) -> int:
+    return max(hold.size, _LEAST_WEIGHT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pipeline.native.intrinsics import bytes_at, copy, load64, prefetch
-from pipeline.native.jit import Ints, MutableBytes, Table, inline, kernel
+from pipeline.native.jit import Ints, MutableBytes, Table, brief_kernel, inline, kernel
 
 # ADDRESS is where the record's SIZE bytes are held in memory, or 0 if they must be fetched from
 # its frame at OFFSET. It stands for LENGTH of its tokens, from FIRST on: all of them, as a
@@ -28,7 +28,7 @@ def load_row(target: Table, to: int, address: int, row: int) -> None:
         target[to, column] = load64(source, 8 * column)
 
 
-@kernel
+@brief_kernel
 def refer(bounds: Ints, head: int, tail: int, first: Ints, references: Table) -> None:
     """Describe consecutive frames. `first` is the first one's row, but for its size."""
     for record in range(len(references)):
@@ -43,8 +43,10 @@ def refer(bounds: Ints, head: int, tail: int, first: Ints, references: Table) ->
 
 @kernel
 def gather(references: Table, bounds: Ints, out: MutableBytes) -> None:
-    """Copy each record that is held to its place."""
+    """Copy each record that is held to its place, and write `bounds` as `measure` does."""
+    bounds[0] = 0
     for row in range(len(references)):
+        bounds[row + 1] = bounds[row] + references[row, SIZE]
         if row + _AHEAD < len(references) and references[row + _AHEAD, ADDRESS]:
             soon = bytes_at(references[row + _AHEAD, ADDRESS], references[row + _AHEAD, SIZE])
             prefetch(soon, 0, min(len(soon), _PREFETCHED_BYTES))
@@ -53,7 +55,7 @@ def gather(references: Table, bounds: Ints, out: MutableBytes) -> None:
             copy(out, bounds[row], held, 0, len(held))
 
 
-@kernel
+@brief_kernel
 def stored_bytes(references: Table) -> int:
     """A record that is cut into pieces counts once, where it begins."""
     total = 0
@@ -73,7 +75,7 @@ def held_bytes(references: Table) -> int:
     return total
 
 
-@kernel
+@brief_kernel
 def measure(references: Table, bounds: Ints) -> int:
     """Write where each record would start if all lay end to end. Returns how many are not held."""
     absent = bounds[0] = 0

@@ -5,15 +5,20 @@ Each kernel overwrites a cell that does not fit with BAD, and returns how many t
 
 from __future__ import annotations
 
-from pipeline.native.intrinsics import copy, load32, load64, store32, store64
+import numpy as np
+
+from pipeline.native.intrinsics import copy, load32, load64, store32, store64, trailing_zeros
 from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
 from pipeline.parsing.protobuf_kernels import (
     BAD,
     FIELD_1,
+    FLOAT_LIST,
+    INT64_LIST,
     MISSING,
     cell_of,
     field,
     item_size,
+    lone_number,
     read_values,
     span_of,
 )
@@ -21,17 +26,8 @@ from pipeline.parsing.protobuf_kernels import (
 # A dense column: its key, kind, values a record, the output bytes a record before it, where its
 # default lies (MISSING if it has none), and whether a feature with no kind takes the default.
 KEY, KIND, WIDTH, BEFORE, DEFAULT, NO_KIND_IS_MISSING, DENSE_FIELDS = range(7)
+_NO_CELL = BAD - 1
 _TILE = 32  # records whose bytes stay in the CPU's cache while all their columns are read
-
-
-@inline
-def _put(out: MutableBytes, to: int, source: Bytes, at: int, size: int) -> None:
-    if size == 8:
-        store64(out, to, load64(source, at))
-    elif size == 4:
-        store32(out, to, load32(source, at))
-    else:
-        copy(out, to, source, at, size)
 
 
 @inline
@@ -46,27 +42,64 @@ def fill(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
             done += size
 
 
+@inline
+def _read_cell(
+    data: Bytes, cell: int, column: Ints, defaults: Bytes, out: MutableBytes, to: int
+) -> bool:
+    """Whether it fits the dense column."""
+    kind, width, default = column[KIND], column[WIDTH], column[DEFAULT]
+    count = read_values(data, cell, kind, out, to, width)
+    if count == MISSING and cell != MISSING and not column[NO_KIND_IS_MISSING]:
+        count = 0
+    if count == MISSING and default != MISSING:
+        copy(out, to, defaults, default, width * item_size(kind))
+        return True
+    return bool(count == width)
+
+
+@inline
+def _read_numbers(
+    data: Bytes, cells: Table, column: Ints, kind: int, defaults: Bytes, out: MutableBytes, to: int
+) -> int:
+    """A tile's column of single numbers. Returns a bit for each record that it leaves unread."""
+    key, at, default, unread = column[KEY], column[DEFAULT], 0, 0
+    takes_default = _NO_CELL if at == MISSING else MISSING
+    if at != MISSING:
+        default = load64(defaults, at) if kind == INT64_LIST else load32(defaults, at)
+    for record in range(len(cells)):
+        cell = cells[record, np.uint64(key)]  # an index that may be negative costs a test
+        number, oddity = lone_number(data, cell, kind)
+        is_given = -int(cell != takes_default)  # as a mask
+        number = default ^ (number ^ default) & is_given
+        if kind == INT64_LIST:
+            store64(out, to + 8 * record, number)
+        else:
+            store32(out, to + 4 * record, number)
+        unread |= int(oddity & is_given != 0) << record
+    return unread
+
+
 @kernel
 def read_dense(
     data: Bytes, cells: Table, columns: Table, defaults: Bytes, out: MutableBytes
 ) -> int:
-    bad, records = 0, len(cells)
-    for tile in range(0, records, _TILE):
+    bad = 0
+    for first in range(0, len(cells), _TILE):
+        tile = cells[first : first + _TILE]
         for column in columns:
-            key, kind, width, default = column[KEY], column[KIND], column[WIDTH], column[DEFAULT]
-            size = width * item_size(kind)
-            to = column[BEFORE] * records + tile * size
-            for record in range(tile, min(tile + _TILE, records)):
-                cell = cells[record, key]
-                count = read_values(data, cell, kind, out, to, width)
-                if count == MISSING and cell != MISSING and not column[NO_KIND_IS_MISSING]:
-                    count = 0
-                if count == MISSING and default != MISSING:
-                    _put(out, to, defaults, default, size)
-                elif count != width:
-                    cells[record, key] = BAD
+            size = column[WIDTH] * item_size(column[KIND])
+            to, unread = column[BEFORE] * len(cells) + first * size, (1 << len(tile)) - 1
+            # With its kind as a constant, each call compiles to a loop of its own.
+            if column[WIDTH] == 1 and column[KIND] == INT64_LIST:
+                unread = _read_numbers(data, tile, column, INT64_LIST, defaults, out, to)
+            elif column[WIDTH] == 1 and column[KIND] == FLOAT_LIST:
+                unread = _read_numbers(data, tile, column, FLOAT_LIST, defaults, out, to)
+            while unread:
+                record, unread = trailing_zeros(unread), unread & unread - 1
+                cell = tile[record, column[KEY]]
+                if not _read_cell(data, cell, column, defaults, out, to + record * size):
+                    tile[record, column[KEY]] = BAD
                     bad += 1
-                to += size
     return bad
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from pipeline.native.intrinsics import (
     copy,
     count_ones,
+    extract_bits_instruction,
     high_bits,
     load8,
     load32,
@@ -20,7 +21,7 @@ from pipeline.native.intrinsics import (
     trailing_zeros,
     wrapping_add,
 )
-from pipeline.native.jit import Bytes, MutableBytes, inline, outline
+from pipeline.native.jit import TARGET, Bytes, MutableBytes, inline, outline
 
 # The tags of length-delimited fields. In a Feature they select the kind.
 FIELD_1, FIELD_2, FIELD_3 = 0x0A, 0x12, 0x1A
@@ -63,9 +64,25 @@ def _squeeze(word: int) -> int:
 
 
 @inline
+def _squeeze_by_instruction(word: int) -> int:
+    return extract_bits_instruction(word, ~_CONTINUES)
+
+
+# The instruction does not vectorise, and the first two Zens take hundreds of cycles over it.
+_HAS_FAST_BMI2 = "+bmi2" in TARGET[2].split(",") and TARGET[1] not in ("znver1", "znver2")
+_squeeze_one = _squeeze_by_instruction if _HAS_FAST_BMI2 else _squeeze
+
+
+@inline
 def _varint_size(word: int) -> int:
     """9 if it does not end within the word."""
     return (trailing_zeros(~word & _CONTINUES) >> 3) + 1
+
+
+@inline
+def _first_varint(word: int) -> int:
+    stops = ~word & _CONTINUES
+    return _squeeze(word & (stops ^ wrapping_add(stops, -1)))
 
 
 @inline
@@ -78,7 +95,7 @@ def field(data: Bytes, at: int, end: int, tag: int) -> tuple[int, int]:
         width = _varint_size(word >> 8)
         if word & 0xFF != tag or width > 5:
             return at, BAD
-        start, size = at + 1 + width, _squeeze(first_bytes(word >> 8, width))
+        start, size = at + 1 + width, _squeeze_one(first_bytes(word >> 8, width))
     return start, start + size if start + size <= end else BAD
 
 
@@ -128,9 +145,8 @@ def _read_varints(data: Bytes, at: int, end: int, out: MutableBytes, to: int, ro
     unfinished = 0
     for index in range((place - to) >> 3):
         word = load64(out, to + 8 * index)
-        stops = ~word & _CONTINUES
-        unfinished += stops == 0
-        store64(out, to + 8 * index, _squeeze(word & (stops ^ wrapping_add(stops, -1))))
+        unfinished += word & _CONTINUES == _CONTINUES
+        store64(out, to + 8 * index, _first_varint(word))
     return BAD if unfinished and not _read_long_varints(data, at, out, to, place) else count
 
 
@@ -172,6 +188,30 @@ def _read_list(
 
 
 @inline
+def _header_of_run(kind: int, size: int) -> int:
+    """Most features are one short packed run, whose four header bytes follow from its size."""
+    return kind + (2 << 8) + (FIELD_1 << 16) + size * (1 << 8 | 1 << 24)
+
+
+@inline
+def lone_number(data: Bytes, cell: int, kind: int) -> tuple[int, int]:
+    """The bits of a Feature's number, and 0 if it holds just that one, in the usual form.
+
+    It takes no branch, so that features which are missing at random cost no misprediction.
+    """
+    at, end = span_of(cell & ~(cell >> 63))
+    word, size = load64(data, at + 4), end - at - 4
+    if kind == FLOAT_LIST:
+        return word, size ^ 4 | load32(data, at) ^ _header_of_run(kind, 4)
+    own_bytes = shift_right(-1, -8 * size & 63)
+    word &= own_bytes
+    bad_size = (size - 1) >> 3
+    bad_header = load32(data, at) ^ _header_of_run(kind, size)
+    bad_ending = (word ^ shift_right(own_bytes, 8)) & _CONTINUES
+    return _squeeze_one(word), bad_size | bad_header | bad_ending
+
+
+@inline
 def read_values(data: Bytes, cell: int, kind: int, out: MutableBytes, to: int, room: int) -> int:
     """Write a Feature's first `room` values at byte `to`, and return how many it has.
 
@@ -181,17 +221,15 @@ def read_values(data: Bytes, cell: int, kind: int, out: MutableBytes, to: int, r
     if cell < 0 or at == end:
         return min(cell, MISSING)
     size = end - at - 4
-    # Most features are one short packed run, whose four header bytes follow from its size.
-    if 0 < size < 126 and load32(data, at) == kind | (size + 2) << 8 | FIELD_1 << 16 | size << 24:
-        if kind == INT64_LIST and room:
-            word = load64(data, at + 4)
-            if size <= 8 and _varint_size(word) == size:
-                store64(out, to, _squeeze(first_bytes(word, size)))
-                return 1
-        elif kind == FLOAT_LIST and size == 4 * room:
-            if room == 1:
-                store32(out, to, load32(data, at + 4))
-            else:
-                copy(out, to, data, at + 4, size)
-            return room
+    if kind == INT64_LIST and room:
+        number, oddity = lone_number(data, cell, INT64_LIST)
+        if not oddity:
+            store64(out, to, number)
+            return 1
+    fills_room = kind == FLOAT_LIST and 0 < size == 4 * room < 126
+    if fills_room and load32(data, at) == _header_of_run(kind, size):
+        for index in range(0, size - 4, 8):  # a call to copy would cost more
+            store64(out, to + index, load64(data, at + 4 + index))
+        store32(out, to + size - 4, load32(data, end - 4))
+        return room
     return _read_list(data, at, end, kind, out, to, room)

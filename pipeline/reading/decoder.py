@@ -73,6 +73,14 @@ class FileDecoder:
         self.pending_bytes = 0 if self.done else self._held_bytes()
         yield items, False
 
+    def give_back(self, most: int) -> int:
+        """Forget an unfinished record of a plain file. Returns the bytes that must come again."""
+        if self.compression or self.done or not (size := self._framer.forget_unfinished(most)):
+            return 0
+        self._inflated -= size
+        self.pending_bytes = 0
+        return size
+
     def _held_bytes(self) -> int:
         """A codec's window is charged to the stream as a record of its size would be."""
         return self._framer.pending_bytes + self._inflater.held_bytes

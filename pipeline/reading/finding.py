@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from operator import attrgetter
+from posixpath import splitext
 
 from pipeline.reading.heads import Verdict, judge_heads
 from pipeline.reading.suspicions import warnings_about
@@ -87,9 +88,13 @@ def _odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
     families = {
         family(odd.file) for odd in matches.oddities if odd.doubtful and verdicts[odd.file].is_data
     }
-    return [
-        odd.file for odd in matches.oddities if not odd.doubtful or family(odd.file) in families
-    ]
+    data = [odd for odd in matches.oddities if not odd.doubtful or family(odd.file) in families]
+    # Scio's `_stats.pb` is a TFRecord file. Such a one is data only if it ends as the shards do.
+    shards = matches.files + [odd.file for odd in data if not odd.is_marked_twice]
+    if not shards or not any(odd.is_marked_twice for odd in data):
+        return [odd.file for odd in data]
+    endings = {splitext(file.path)[1] for file in shards}
+    return [odd.file for odd in data if splitext(odd.file.path)[1] in endings]
 
 
 def _released_odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:

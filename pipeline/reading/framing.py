@@ -71,6 +71,13 @@ class Framer:
             return [self.lose_rest("the file is truncated inside this record")]
         return []
 
+    def forget_unfinished(self, most: int) -> int:
+        """Returns the bytes that it had of that record, or 0 if it keeps them, being too many."""
+        if not self._pieces or self.pending_bytes > most:
+            return 0
+        self._pieces, self.pending_bytes = [], 0
+        return self._collected
+
     def lose_rest(self, reason: str) -> Damage:
         self.broken = True
         return self._damage(reason)

@@ -23,12 +23,13 @@ from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
 from pipeline.runtime.tasks import Signal, all_of
+from pipeline.storage.base import File
 
 SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
 # For each lane: the chunk being consumed, two queued, and two for the file that comes next.
 _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
-_SMALLEST_SKIMMED = MIB  # of a file
+_SMALLEST_SKIMMED, _SMALLEST_CHECKED_IN_PLACE = MIB, 4 * MIB  # of a file
 _HUGE_RECORD = 32 * MIB  # is read only when the consumer waits for it, and so one at a time
 
 
@@ -77,7 +78,8 @@ class ReaderPool(Generic[Entry]):
 
     The consumer takes them in that same order, and keeps at most `lanes` of them at once. Pools
     that serve one stream each take a `share` of the read-ahead. With `skim`, large local records
-    are only located. It reserves memory for its queues, unless their entries claim their own.
+    are only located, and without `needs_bytes` they are checked and let go. It reserves memory for
+    its queues, unless their entries claim their own.
     """
 
     def __init__(
@@ -89,14 +91,14 @@ class ReaderPool(Generic[Entry]):
         resources: Resources,
         share: float = 1,
         skim: bool = False,
+        needs_bytes: bool = True,
         entries_are_charged: bool = False,
     ) -> None:
         self._source = source
         self._plan = plan
         self._resources = resources
-        self._size = max(
-            min(parallelism, len(source.files)), lanes
-        )  # a file may fill several lanes
+        # A file may fill several lanes.
+        self._size = max(min(parallelism, len(source.files)), lanes)
         # The order does not depend on the read-ahead, so it gives way as memory fills up.
         affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
         window = int(min(source.storage.window, affordable) * share)
@@ -115,7 +117,9 @@ class ReaderPool(Generic[Entry]):
         self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
         self._arrival = Signal()
         self._awaited: FileQueue[Entry] | None = None
-        self._skimming = skim and source.storage.is_local and not source.compression_type
+        may_be_plain = source.storage.is_local and not source.compression_type
+        self._skimming = skim and may_be_plain
+        self._checks_in_place = not needs_bytes and may_be_plain
         self._has_skimmed, self._skims_under_way = False, 0
         self._scope = resources.tasks.start(partial(all_of, [self._work] * self._size, self._size))
 
@@ -192,8 +196,7 @@ class ReaderPool(Generic[Entry]):
     async def _read_file(self, queue: FileQueue[Entry]) -> None:
         progress = FileProgress(self._source, queue.index, queue.place, self._chunk_size)
         totals, compute = self._resources.totals, self._resources.compute
-        is_large = progress.file.size > _SMALLEST_SKIMMED
-        while self._skimming and is_large and queue.wanted and await self._skim(queue, progress):
+        while self._may_skim(progress.file) and queue.wanted and await self._skim(queue, progress):
             await self._room_in(queue)
         # Nothing is requested while the file is in a cache.
         with closing(Requests(self._source.storage, progress, self._resources.tasks)) as requests:
@@ -216,15 +219,22 @@ class ReaderPool(Generic[Entry]):
                 await self._room_in(queue)
                 self._claim_large_record(collecting)
 
+    def _may_skim(self, file: File) -> bool:
+        if self._skimming:
+            return file.size > _SMALLEST_SKIMMED
+        return self._checks_in_place and file.size > _SMALLEST_CHECKED_IN_PLACE
+
     async def _skim(self, queue: FileQueue[Entry], progress: FileProgress) -> bool:
-        counted = progress.bytes_read
-        self._skims_under_way += 1
-        entries = await self._resources.disk.run(_skim, queue, progress)
-        self._skims_under_way -= 1
+        counted, is_unchecked = progress.bytes_read, self._skimming
+        self._skims_under_way += is_unchecked
+        queue.on_storage = True
+        entries = await self._resources.disk.run(_skim, queue, progress, not is_unchecked)
+        queue.on_storage = False
+        self._skims_under_way -= is_unchecked
         self._resources.totals.bytes_read += progress.bytes_read - counted
         if entries is None:
             return False
-        self._has_skimmed = True
+        self._has_skimmed |= is_unchecked
         queue.entries.extend(entries)
         self._announce(queue)
         return True
@@ -245,6 +255,6 @@ def _advance(
     return None if items is None else queue.refined(items, progress.is_plain)
 
 
-def _skim(queue: FileQueue[Entry], progress: FileProgress) -> Sequence[Entry] | None:
-    chunk = progress.skim()
+def _skim(queue: FileQueue[Entry], progress: FileProgress, checked: bool) -> Sequence[Entry] | None:
+    chunk = progress.skim(checked)
     return None if chunk is None else queue.refined([chunk], is_plain=True)

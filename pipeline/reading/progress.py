@@ -11,9 +11,11 @@ from pipeline.reading.items import HEAD_BYTES, Chunk, Decoder, Item, Place
 from pipeline.reading.kernels import FOOTER, HEADER
 from pipeline.reading.skim_kernels import LARGE_RECORD, skim_frames
 from pipeline.reading.source import Source
+from pipeline.runtime.limits import MIB
 from pipeline.tensors.types import NO_BYTES
 
-_FRAMES_A_SKIM = 256
+_FRAMES_A_SKIM, _MOST_READ_A_SKIM = 256, 8 * MIB
+_SHARE_READ_AGAIN = 8
 
 
 class FileProgress:
@@ -42,19 +44,20 @@ class FileProgress:
         only_head = self.decoder is None and self._place.offset
         return min(READ_UNIT if only_head else self.chunk_size, self.file.size - offset)
 
-    def skim(self) -> Chunk | None:
-        """Before `advance`: the next large records, unread and so unchecked. Blocks.
+    def skim(self, checked: bool) -> Chunk | None:
+        """Before `advance`: where the next large records lie. Blocks.
 
-        None leaves the rest of the file, and whatever is wrong with it, to `advance`.
+        Unless they are to be checked, only their headers are read. None leaves the rest of the
+        file, and whatever is wrong with it, to `advance`.
         """
-        scratch = np.empty(LARGE_RECORD + FOOTER, np.uint8)
-        vector = np.array([scratch.ctypes.data, 0])
+        longest = self._source.limits.max_record_bytes
+        checked_below = longest + 1 if checked else LARGE_RECORD
+        most_read = min(max(self.bytes_read, self.chunk_size), _MOST_READ_A_SKIM)
+        scratch = np.empty(max(self.chunk_size, LARGE_RECORD + FOOTER), np.uint8)
         bounds = np.full(_FRAMES_A_SKIM + 1, self._place.offset)
-        sizes = self.file.size, self._source.limits.max_record_bytes
+        sizes = self.file.size, longest, checked_below, most_read
         with self._source.storage.opened(self.file) as descriptor:
-            count, read = skim_frames(
-                descriptor, *sizes, scratch, vector, vector.ctypes.data, bounds
-            )
+            count, read = skim_frames(descriptor, *sizes, scratch, np.empty(2, np.int64), bounds)
         self.bytes_read += read
         chunk = Chunk(NO_BYTES, bounds[: count + 1], self._place, HEADER, FOOTER)
         if chunk.nbytes <= count * LARGE_RECORD:
@@ -68,6 +71,7 @@ class FileProgress:
 
         Reading cached bytes here saves a hop, and they are checked while the CPU still has them.
         """
+        is_cached = self._pieces is None and data is None
         if self._pieces is None:
             if data is None:
                 size, storage = self.size_at(self.offset), self._source.storage
@@ -83,6 +87,9 @@ class FileProgress:
         items, more = next(self._pieces)
         if not more:
             self._pieces = None
+        if is_cached and isinstance(self.decoder, FileDecoder):
+            # Reading a record's start again costs less than joining it to its end.
+            self.offset -= self.decoder.give_back(self.chunk_size // _SHARE_READ_AGAIN)
         if items:
             self._count(items[-1])
         return items

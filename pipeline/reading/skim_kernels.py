@@ -1,14 +1,22 @@
-"""Finds the frames of a local file from their headers, without reading large payloads."""
+"""Finds the frames of a local file one by one, and keeps none of their bytes."""
 
 from __future__ import annotations
 
 from pipeline.native.crc import masked_crc
 from pipeline.native.files import read_at
+from pipeline.native.foreign import address_of
 from pipeline.native.intrinsics import load32, load64
-from pipeline.native.jit import Ints, MutableBytes, kernel
+from pipeline.native.jit import Ints, MutableBytes, inline, kernel
 from pipeline.reading.kernels import FOOTER, HEADER
 
 LARGE_RECORD = 1 << 15  # from this size on, a read of its own costs little beside its bytes
+_SMALL_RECORDS_FORGIVEN = 4
+
+
+@inline
+def _read(descriptor: int, offset: int, size: int, scratch: MutableBytes, vector: Ints) -> bool:
+    vector[0], vector[1] = address_of(scratch), size
+    return size <= len(scratch) and read_at(descriptor, vector, offset, 0) == size
 
 
 @kernel
@@ -16,20 +24,23 @@ def skim_frames(
     descriptor: int,
     file_size: int,
     longest: int,
+    checked_below: int,
+    most_read: int,
     scratch: MutableBytes,
     vector: Ints,
-    vector_address: int,
     bounds: Ints,
 ) -> tuple[int, int]:
     """From `bounds[0]` on, write where each frame ends. Returns the frames, and the bytes read.
 
-    It stops before anything irregular, and once the records prove to be small. `vector` holds the
-    address of `scratch`, which has room for the frame of any record that is not large.
+    Payloads shorter than `checked_below` are read into `scratch` and checked. It stops before
+    anything irregular, and once the records prove to be small on average.
     """
     count = read = 0
-    while count + 1 < len(bounds) and read * 4 <= bounds[count] - bounds[0] + 4 * LARGE_RECORD:
-        at, vector[1] = bounds[count], HEADER
-        if read_at(descriptor, vector, vector_address, at, 0) != HEADER:
+    while count + 1 < len(bounds) and read < most_read:
+        at = bounds[count]
+        if at - bounds[0] < (count - _SMALL_RECORDS_FORGIVEN) * LARGE_RECORD:
+            break
+        if not _read(descriptor, at, HEADER, scratch, vector):
             break
         length = load64(scratch, 0)
         if masked_crc(scratch, 0, 8) != load32(scratch, 8):
@@ -37,9 +48,8 @@ def skim_frames(
         if not 0 <= length <= min(longest, file_size - at - HEADER - FOOTER):
             break
         read += HEADER
-        if length < LARGE_RECORD:
-            vector[1] = length + FOOTER
-            if read_at(descriptor, vector, vector_address, at + HEADER, 0) != length + FOOTER:
+        if length < checked_below:
+            if not _read(descriptor, at + HEADER, length + FOOTER, scratch, vector):
                 break
             if masked_crc(scratch, 0, length) != load32(scratch, length):
                 break

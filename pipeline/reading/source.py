@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
-from pipeline.native.jit import Bytes
+from pipeline.native.jit import Bytes, Table
 from pipeline.reading.decoder import open_tfrecord
 from pipeline.reading.items import Decoder, Place
 from pipeline.runtime.errors import DataLoss, quoted
 from pipeline.runtime.limits import Limits
 from pipeline.runtime.warnings import Notice
 from pipeline.storage.base import File, Storage
+from pipeline.storage.local import stamps_of
 from pipeline.tensors.records import Records
 
 
@@ -71,6 +72,11 @@ class Source:
     @cached_property
     def paths(self) -> Records:
         return Records.of([file.path.encode(errors="surrogateescape") for file in self.files])
+
+    @cached_property
+    def stamps(self) -> tuple[Bytes, Table]:
+        """Only where the storage is local."""
+        return stamps_of(self.storage.root, self.files)
 
     @cached_property
     def digests(self) -> tuple[int, str, str]:

@@ -3,12 +3,13 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import numpy as np
 
-from pipeline.native.jit import Bytes
+from pipeline.native.jit import Bytes, Table
 from pipeline.runtime.errors import DataLoss, Error, NotFound, PermissionDenied, Unavailable, quoted
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.workers import Pool
@@ -106,6 +107,19 @@ class LocalStorage:
 
     def _contains(self, location: str) -> bool:
         return os.path.commonpath([self._real_root, location]) == self._real_root
+
+
+def stamps_of(root: str, files: Sequence[File]) -> tuple[Bytes, Table]:
+    """What lets a kernel open these files: their paths, each ended by a zero, and their stamps."""
+    paths = [os.fsencode(os.path.join(root, file.path)) + b"\0" for file in files]
+    versions = (map(int, file.version.split(":")) for file in files)
+    rows = [
+        (at, inode, file.size, modified % (1 << 64))
+        for at, file, (inode, modified) in zip(
+            accumulate(map(len, paths), initial=0), files, versions, strict=False
+        )
+    ]
+    return np.frombuffer(b"".join(paths), np.uint8), np.array(rows, np.uint64).view(np.int64)
 
 
 def _changed(file: File, how: str) -> DataLoss:

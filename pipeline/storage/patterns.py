@@ -27,6 +27,11 @@ class Oddity(NamedTuple):
     doubtful: bool  # data only if its bytes say so
     released: Literal["read", "doubted", "hidden"]  # what the first release did with it
 
+    @property
+    def is_marked_twice(self) -> bool:
+        """As no data: by an `_` that the pattern does not ask for, and by its ending."""
+        return self.released == "hidden" and is_side_name(posixpath.basename(self.file.path))
+
 
 @dataclass
 class Matches:

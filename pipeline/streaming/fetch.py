@@ -1,28 +1,31 @@
 """Brings the bytes of referenced records together, from memory or from their files."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from pipeline.native.files import NO_WAIT
+from pipeline.native.files import NO_WAIT, STATUS_BYTES
 from pipeline.native.jit import PADDING, Ints, Table
 from pipeline.ordering import reference_kernels
 from pipeline.ordering.reference_kernels import ADDRESS, FILE, NUMBER, OFFSET, SIZE, SOURCE
 from pipeline.reading.kernels import FOOTER, HEADER
+from pipeline.reading.source import Source
 from pipeline.runtime.errors import DataLoss, Error, quoted
 from pipeline.runtime.limits import KIB, MIB
 from pipeline.runtime.resources import Resources
 from pipeline.runtime.tasks import all_of
 from pipeline.storage.base import File
 from pipeline.streaming import fetch_kernels
-from pipeline.streaming.fetch_kernels import BAD_PAYLOAD, SOUND, UNREAD
+from pipeline.streaming.fetch_kernels import BAD_PAYLOAD, SOUND, UNREAD, VECTOR_WORDS
 from pipeline.streaming.inputs import SourcePlan
 from pipeline.tensors.records import Admit, Records
 from pipeline.tensors.types import NO_BYTES
 
 _IN_FLIGHT = 64
+_GATHERED_BYTES = 256 * KIB
 # Neighbours closer than the first share a request, up to the second.
 _GAP_BYTES, _REQUEST_BYTES = 8 * KIB, 2 * MIB
 
@@ -53,40 +56,44 @@ class Fetch:
         self._storage = sources[0].source.storage
         self._bounds = np.empty(len(references) + 1, np.int64)
         self._all_held = not reference_kernels.measure(references, self._bounds)
+        self._byte_starts: list[int] = self._bounds[self._starts].tolist()
+        self._gathered = range(0)  # the batches that `_records` holds
         self._admit = admit
         self.bytes_read = 0
         if not self._all_held:
-            self._check(int(np.diff(self._bounds[self._starts]).max()))
-            size = self._bounds.item(-1)
+            self._check(max(stop - start for start, stop in pairwise(self._byte_starts)))
+            size = self._byte_starts[-1]
             admit(size if self._storage.is_local else 2 * size)  # and the store's replies
             self._data = np.empty(size + PADDING, np.uint8)
             self._verdicts = np.where(references[:, ADDRESS], SOUND, UNREAD)
+            if SOUND in self._verdicts:
+                reference_kernels.gather(references, self._bounds, self._data)
 
     def read_cached(self) -> bool:
         """Whether that was all. A read that misses sets the disk to work meanwhile."""
         if self._all_held:
             return True
-        files = list(self._unread())
-        self.bytes_read += sum(self._stored_bytes(rows) for _, rows in files)
-        if self._storage.is_local and self._is_cached(*files[0]):
-            for file, rows in files:
-                self._read_local(file, rows, NO_WAIT)
-        return not (self._verdicts == UNREAD).any()
+        for source, rows in self._unread():
+            sizes = self._references[rows, SIZE]
+            self.bytes_read += int(sizes.sum()) + len(rows) * (HEADER + FOOTER)
+            if self._storage.is_local and self._is_cached(source, rows.item(0)):
+                self._read_local(source, rows, NO_WAIT)
+        return UNREAD not in self._verdicts
 
     async def read_rest(self, resources: Resources) -> None:
         if self._storage.is_local:
             unread = int(np.count_nonzero(self._verdicts == UNREAD))
             each = -(-unread // _IN_FLIGHT)
             reads = (
-                partial(resources.disk.run, self._read_local, file, rows[at : at + each], 0)
-                for file, rows in self._unread()
+                partial(resources.disk.run, self._read_local, source, rows[at : at + each], 0)
+                for source, rows in self._unread()
                 for at in range(0, len(rows), each)
             )
             await all_of(reads, _IN_FLIGHT)
         # On disk, this finds out why a read fell short.
         requests = (
-            partial(self._request, file, neighbours, resources)
-            for file, rows in self._unread()
+            partial(self._request, source, neighbours, resources)
+            for source, rows in self._unread()
             for neighbours in self._neighbours(rows)
         )
         await all_of(requests, _IN_FLIGHT)
@@ -94,70 +101,63 @@ class Fetch:
     def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
         """With the faults of those that are damaged. Raises Changed."""
         start, stop = self._starts[batch : batch + 2]
-        references, first = self._references[start:stop], self._bounds.item(start)
-        bounds = self._bounds[start : stop + 1] - first
-        size = bounds.item(-1)
-        faults = {}
-        if self._all_held:  # a step at a time, so that the parser finds them in the CPU's cache
-            self._check(size)
-            self._admit(size)
-            data = np.empty(size + PADDING, np.uint8)
-        else:
-            data = self._data[first : first + size + PADDING]
-            damaged = np.flatnonzero(self._verdicts[start:stop] != SOUND).tolist()
-            faults = {row: self._fault(start + row) for row in damaged}
+        if self._all_held:
+            if batch not in self._gathered:
+                self._gather_from(batch)
+            first = self._starts[self._gathered.start]
+            bounds = self._records.bounds[start - first : stop - first + 1]
+            return Records(self._records.data, bounds), {}
+        first, last = self._byte_starts[batch : batch + 2]
+        damaged = np.flatnonzero(self._verdicts[start:stop] != SOUND).tolist()
+        data, bounds = self._data[first : last + PADDING], self._bounds[start : stop + 1] - first
+        return Records(data, bounds), {row: self._fault(start + row) for row in damaged}
+
+    def _gather_from(self, batch: int) -> None:
+        """One batch, or a few small ones, so that the parser finds them in the CPU's cache."""
+        first = self._byte_starts[batch]
+        self._check(self._byte_starts[batch + 1] - first)
+        most = min(_GATHERED_BYTES, self._sources[0].source.limits.max_batch_bytes)
+        until = max(bisect_right(self._byte_starts, first + most) - 1, batch + 1)
+        self._admit(size := self._byte_starts[until] - first)
+        references = self._references[self._starts[batch] : self._starts[until]]
+        data, bounds = np.empty(size + PADDING, np.uint8), np.empty(len(references) + 1, np.int64)
         reference_kernels.gather(references, bounds, data)
-        return Records(data, bounds), faults
+        self._gathered, self._records = range(batch, until), Records(data, bounds)
 
     def _check(self, size: int) -> None:
         limits = self._sources[0].source.limits
         limits.check("max_batch_bytes", size, "bytes of records in one batch")
 
-    def _unread(self) -> Iterator[tuple[File, Ints]]:
-        """Each file with its rows, by offset."""
+    def _unread(self) -> Iterator[tuple[Source, Ints]]:
+        """Each source with its rows, file by file."""
         rows = np.flatnonzero(self._verdicts == UNREAD)
         files = self._references[rows, SOURCE] << 32 | self._references[rows, FILE]
-        order = np.lexsort((self._references[rows, OFFSET], files))
-        rows, files = rows[order], files[order]
-        starts = np.flatnonzero(np.diff(files, prepend=-1)).tolist()
-        for start, stop in pairwise([*starts, len(rows)]):
-            source, file = divmod(files.item(start), 1 << 32)
-            yield self._sources[source].source.files[file], rows[start:stop]
+        rows = rows[np.argsort(files)]
+        changes = np.flatnonzero(np.diff(self._references[rows, SOURCE])) + 1
+        for own in np.split(rows, changes) if len(rows) else ():
+            yield self._sources[self._references.item(own.item(0), SOURCE)].source, own
 
-    def _stored_bytes(self, rows: Ints) -> int:
-        return int(self._references[rows, SIZE].sum()) + len(rows) * (HEADER + FOOTER)
-
-    def _is_cached(self, file: File, rows: Ints) -> bool:
+    def _is_cached(self, source: Source, row: int) -> bool:
         """If not, even opening a file may wait, as on a network filesystem."""
-        offset = min(self._references.item(rows.item(0), OFFSET), file.size - 1)
+        file = source.files[self._references.item(row, FILE)]
+        offset = min(self._references.item(row, OFFSET), file.size - 1)
         return self._storage.read_if_cached(file, offset, 1) is not None
 
-    def _read_local(self, file: File, rows: Ints, flags: int) -> None:
-        frame = np.empty(HEADER + FOOTER, np.uint8)
-        at = frame.ctypes.data
-        vectors = np.array([at, HEADER, 0, 0, at + HEADER, FOOTER])
-        with self._storage.opened(file) as descriptor:
-            fetch_kernels.read_frames(
-                descriptor,
-                flags,
-                self._references,
-                rows,
-                self._bounds,
-                self._data,
-                self._data.ctypes.data,
-                frame,
-                vectors,
-                vectors.ctypes.data,
-                self._verdicts,
-            )
+    def _read_local(self, source: Source, rows: Ints, flags: int) -> None:
+        scratch = np.empty(STATUS_BYTES, np.uint8), np.empty(VECTOR_WORDS, np.int64)
+        places = self._references, rows, self._bounds, self._data, self._verdicts
+        paths, stamps = source.stamps
+        fetch_kernels.read_frames(paths, stamps, flags, *places, *scratch)
 
     def _neighbours(self, rows: Ints) -> list[Ints]:
-        starts = self._references[rows, OFFSET]
-        ends = starts + self._references[rows, SIZE]
-        is_apart = (starts[1:] - ends[:-1] > _GAP_BYTES) | (np.diff(starts // _REQUEST_BYTES) != 0)
-        return np.split(rows, np.flatnonzero(is_apart) + 1)
+        rows = rows[np.lexsort((self._references[rows, OFFSET], self._references[rows, FILE]))]
+        files, starts = self._references[rows, FILE], self._references[rows, OFFSET]
+        gaps = starts[1:] - (starts + self._references[rows, SIZE])[:-1]
+        is_apart = (np.diff(files) != 0) | (np.diff(starts // _REQUEST_BYTES) != 0)
+        return np.split(rows, np.flatnonzero(is_apart | (gaps > _GAP_BYTES)) + 1)
 
-    async def _request(self, file: File, rows: Ints, resources: Resources) -> None:
+    async def _request(self, source: Source, rows: Ints, resources: Resources) -> None:
+        file = source.files[self._references.item(rows.item(0), FILE)]
         last = self._references[rows[-1]]
         start = self._references.item(rows.item(0), OFFSET)
         stop = min(int(last[OFFSET] + last[SIZE]) + HEADER + FOOTER, file.size)

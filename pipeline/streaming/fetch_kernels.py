@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from pipeline.native.crc import masked_crc
-from pipeline.native.files import read_at
+from pipeline.native.files import close_file, open_file, read_at
+from pipeline.native.foreign import address_of
 from pipeline.native.intrinsics import copy, load32, load64
 from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
-from pipeline.ordering.reference_kernels import OFFSET, SIZE
+from pipeline.ordering.reference_kernels import FILE, OFFSET, SIZE
 from pipeline.reading.kernels import FOOTER, HEADER
 
 # What is known of a record. A bad frame is not one of that size, or is cut short.
 SOUND, UNREAD, BAD_PAYLOAD, BAD_FRAME = range(4)
+VECTOR_WORDS = 6  # an address and a size, for each of a frame's three parts
 
 
 @inline
@@ -22,30 +24,56 @@ def _verdict(frame: Bytes, head: int, foot: int, data: Bytes, start: int, end: i
     return SOUND if masked_crc(data, start, end) == load32(frame, foot) else BAD_PAYLOAD
 
 
+@inline
+def _read_frame(
+    descriptor: int, offset: int, flags: int, record: MutableBytes, frame: Bytes, vectors: Ints
+) -> int:
+    vectors[0], vectors[1] = address_of(frame), HEADER
+    vectors[2], vectors[3] = address_of(record), len(record)
+    vectors[4], vectors[5] = address_of(frame) + HEADER, FOOTER
+    if read_at(descriptor, vectors, offset, flags) != HEADER + len(record) + FOOTER:
+        return UNREAD
+    return _verdict(frame, 0, HEADER, record, 0, len(record))
+
+
+@inline
+def _in_first_file(references: Table, rows: Ints) -> int:
+    for count in range(1, len(rows)):
+        if references[rows[count], FILE] != references[rows[0], FILE]:
+            return count
+    return len(rows)
+
+
 @kernel
 def read_frames(
-    descriptor: int,
+    paths: Bytes,
+    stamps: Table,
     flags: int,
     references: Table,
     rows: Ints,
     bounds: Ints,
     data: MutableBytes,
-    data_address: int,
-    frame: MutableBytes,
-    vectors: Ints,
-    vectors_address: int,
     verdicts: Ints,
+    scratch: MutableBytes,
+    vectors: Ints,
 ) -> None:
-    """Read these rows' records straight to their places. One that does not come whole stays UNREAD.
+    """Read these rows' records, which come file by file, straight to their places.
 
-    The first and last of the three `vectors` point at `frame`'s header and footer.
+    One stays UNREAD if it does not come whole, or not from the version that was listed.
     """
-    for row in rows:
-        start, end = bounds[row], bounds[row + 1]
-        vectors[2], vectors[3] = data_address + start, end - start
-        read = read_at(descriptor, vectors, vectors_address, references[row, OFFSET], flags)
-        if read == HEADER + end - start + FOOTER:
-            verdicts[row] = _verdict(frame, 0, HEADER, data, start, end)
+    done = 0
+    while done < len(rows):
+        own = rows[done : done + _in_first_file(references, rows[done:])]
+        stamp = stamps[references[own[0], FILE]]
+        descriptor = open_file(paths, stamp)
+        if descriptor >= 0:
+            for row in own:
+                record, offset = data[bounds[row] : bounds[row + 1]], references[row, OFFSET]
+                verdicts[row] = _read_frame(descriptor, offset, flags, record, scratch, vectors)
+            if not close_file(descriptor, stamp, scratch):
+                for row in own:
+                    verdicts[row] = UNREAD
+        done += len(own)
 
 
 @kernel

@@ -90,6 +90,7 @@ class SourceReader:
                 self._resources,
                 self._share,
                 skim,
+                needs_bytes=own.sieve is not None,
                 entries_are_charged=True,
             )
 

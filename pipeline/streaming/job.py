@@ -45,10 +45,12 @@ class _Slice(NamedTuple):
     pieces: Table  # as the units have them, so that a record which is cut may come again
     splits: Ints | None
 
-    def owners_among(self, survivors: Ints) -> Ints:
+    def owners_among(self, survivors: Ints | None) -> Ints:
         """Where each piece's record stands among those that were parsed, or -1."""
-        parsed_at = np.full(len(self.records), -1)
-        parsed_at[survivors] = np.arange(len(survivors))
+        parsed_at = np.arange(len(self.records))
+        if survivors is not None:
+            parsed_at[:] = -1
+            parsed_at[survivors] = np.arange(len(survivors))
         return parsed_at if self.records_of_pieces is None else parsed_at[self.records_of_pieces]
 
 
@@ -95,13 +97,14 @@ class Job:
     def _make_batch(
         self, outcome: Outcome, own: _Slice, records: Records, faults: dict[int, Error]
     ) -> None:
-        plan, survivors = self._plan, np.arange(len(records))
+        plan, survivors = self._plan, None  # the records' rows, once some have been removed
         if plan.seeds:
             records = replace(records, seeds=plan.seeds(own.records))
         if self.looks_for_absent_keys:
             self.looks_for_absent_keys, self.absent = False, plan.absent_from(records)
         while True:
             if faults:
+                survivors = np.arange(len(records)) if survivors is None else survivors
                 self._skip(outcome, own.records[survivors], faults)
                 records, survivors = records.without(faults), np.delete(survivors, list(faults))
             self._meter.batch = 0
@@ -111,7 +114,8 @@ class Job:
             except Unparsable as unparsable:
                 faults = dict(unparsable.faults)
         if plan.extras:
-            loose = features.loose | plan.extras.outputs(own.records[survivors])
+            parsed = own.records if survivors is None else own.records[survivors]
+            loose = features.loose | plan.extras.outputs(parsed)
             features = Features(loose, features.slabs, (*features.names, *plan.extras.names))
         if plan.packer:
             row_splits = np.zeros(1, np.int64) if own.splits is None else own.splits

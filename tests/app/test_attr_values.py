@@ -75,7 +75,7 @@ def test_spellings_of_one_value(option, expected, spellings):
         ("file_random_seed", {"i": str(2**63)}, "at most"),
         ("file_random_seed", 2.0**60, "whole number"),
         ("shuffle", {"b": "false"}, "kind b"),
-        ("shuffle", {"i": 0}, "kind b, not i"),
+        ("shuffle", {"i": 0}, "kind b or s, not i"),
         ("file_shuffle_shift_ratio", {"f": "half"}, "kind f"),
         ("file_shuffle_shift_ratio", {"f": "NaN"}, "should be"),
         ("file_shuffle_shift_ratio", {"b": True}, "kind f or i, not b"),

@@ -12,6 +12,7 @@ import pytest
 import recordfeed
 from benchmarks.network import Proxy
 from benchmarks.seaweed import Seaweed
+from pipeline.reading.items import HEAD_BYTES
 from tests.support import engine
 from tests.support.http import Server, eventually
 from tests.support.network import isolated, require
@@ -161,7 +162,8 @@ def test_a_paused_consumer_holds_no_request_open(large, proxy, s3):
     assert len(proxy.requests) > counts[-1]
     ranges = re.findall(rb"range: bytes=(\d+)-(\d+)", b"".join(proxy.requests).lower())
     sizes = [int(last) + 1 - int(start) for start, last in ranges]
-    assert max(sizes) <= 2 << 20 and sum(sizes) == len(large)  # and none was asked for again
+    assert max(sizes) <= 2 << 20
+    assert sum(sizes) == HEAD_BYTES + len(large)  # a look at the codec, and then each byte once
 
 
 @pytest.mark.parametrize("change", ["replace", "replace during a cut", "delete"])

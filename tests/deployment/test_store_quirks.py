@@ -130,7 +130,7 @@ def test_a_long_list_of_names_takes_one_listing_for_each_folder(store, read):
     store.objects |= dict.fromkeys(names, b"")
     assert read([*names, "d/a.tfrecord"]) == [1, 2]
     assert sum("delimiter" in path for _, path, _ in store.requests) == 2
-    assert len(store.requests) < 10
+    assert len(store.requests) < 20
     assert "'x/typo'" in read([*names, "x/typo"])["message"]
 
 

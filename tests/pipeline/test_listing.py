@@ -96,6 +96,20 @@ def test_a_pattern_now_and_in_the_first_release(listing, pattern, now, released)
     assert (paths(found.files), paths(found.released), found.warnings) == (now, released, [])
 
 
+@pytest.mark.parametrize(
+    ("names", "pattern", "now"),
+    [
+        ("_stats.pb part-0.tfrecords", ".", "part-0.tfrecords"),
+        ("_stats.pb part-0.tfrecords", "*", "part-0.tfrecords"),
+        ("_stats.pb part-0.tfrecords", "*.pb", "_stats.pb"),
+        ("_0.pb aa.pb", ".", "_0.pb aa.pb"),
+        ("_0.pb _1.pb", ".", "_0.pb _1.pb"),
+    ],
+)
+def test_records_under_the_name_of_a_hidden_side_file(listing, names, pattern, now):
+    assert paths(listing(pattern, dict.fromkeys(names.split(), RECORD)).files) == now
+
+
 def test_only_heads_that_decide_something_are_read(listing, heads):
     listing(".", MIXED)
     assert sorted(heads) == ["README", "_1", "_notes", "b.json", "d/c.txt"]
