@@ -226,13 +226,16 @@ class Stream:
             block, first = await self._follower.next_block()
             outcomes: list[Outcome] = []
             parsing = 0
-            for step in block.steps[first:]:
+            for number, step in enumerate(block.steps[first:], first + 1):
                 is_turn = passed % options.step_stride == options.step_offset
                 mine = is_turn and step.stop > step.start
                 outcomes.append(Outcome(step, plan.first_index + passed, mine))
                 passed, taken, parsing = passed + 1, taken + mine, parsing + mine
                 ended = step.is_last or (mine and taken == options.max_batches)
-                if ended or parsing >= self._steps_a_job or step is block.steps[-1]:
+                # A short rest of the block is not worth a job of its own.
+                rest, short = len(block.steps) - number, self._steps_a_job // 2
+                is_full = parsing >= self._steps_a_job and rest > short * options.step_stride
+                if ended or is_full or not rest:
                     while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
                         await self._room.wait()
                     self._start_job(jobs, block, outcomes, parsing)

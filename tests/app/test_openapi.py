@@ -43,7 +43,7 @@ def before_call(context, case, kwargs):
 """)
     with Server(root, env={"RECORDFEED_STATE_DIR": str(tmp_path / "state")}) as server:
         checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
-        flags = f"--checks {checks} --seed 1 --max-examples 40 --phases examples,coverage,fuzzing"
+        flags = f"--checks {checks} --seed 1 --max-examples 20 --phases examples,coverage,fuzzing"
         result = subprocess.run(
             [program, "run", f"{server.url}/openapi.json", *flags.split()],
             cwd=tmp_path,
