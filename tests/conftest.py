@@ -28,6 +28,11 @@ def pytest_sessionstart(session):
     load_kernels()
 
 
+def pytest_make_parametrize_id(val, argname):
+    # gzip's bytes hold the time, and all workers must give a test the same name.
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     """One server with default settings for all tests. Each works in a `folder` of its own."""
