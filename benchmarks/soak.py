@@ -24,6 +24,7 @@ import psutil
 import recordfeed
 from benchmarks.soak_streams import digests_of, write_kinds
 from pipeline.runtime.limits import Limits
+from pipeline.runtime.machine import usable_cpus
 
 # The real server, which also says how many asyncio tasks it has whenever it is sent a line.
 SERVER = """
@@ -174,7 +175,9 @@ def run(server, root, seconds):
     status = Path(f"/proc/{server.pid}/status").read_text()
     peak["MB"] = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 // 1_000_000
     print("peak:", peak, "\nafter:", after, "\nrounds:", dict(soak.counts))
-    settled = after.pop("MB") <= 1.2 * idle.pop("MB") and after == idle
+    settled = after.pop("MB") <= 1.2 * idle.pop("MB")
+    # anyio ends its idle threads only when it next needs one. Requests' limiters bound them.
+    settled &= after.pop("threads") <= idle.pop("threads") + usable_cpus() + 2 and after == idle
     within_limit = peak["MB"] * 1_000_000 <= Limits().memory_limit + MEMORY_BEYOND_THE_LIMIT
     return settled and within_limit and added < 200 and not soak.counts["WRONG"]
 

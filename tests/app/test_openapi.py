@@ -21,8 +21,14 @@ def test_options_are_shown_in_both_forms(server):
     assert {each["name"] for each in parameters} == schemas["StreamOptions"]["properties"].keys()
 
 
-@pytest.mark.timeout(600)
-def test_schemathesis_finds_no_server_error_and_no_error_of_another_shape(tmp_path):
+@pytest.mark.parametrize(
+    "cases",
+    [  # each nested option's wrong values are too many to list, so they are drawn
+        "--phases examples,coverage --mode positive",
+        "--phases fuzzing --mode all --max-examples 40",
+    ],
+)
+def test_schemathesis_finds_no_server_error_and_no_error_of_another_shape(tmp_path, cases):
     if not (program := shutil.which("schemathesis", path=Path(sys.executable).parent)):
         pytest.skip("needs schemathesis")
     (root := tmp_path / "root").mkdir()
@@ -43,7 +49,7 @@ def before_call(context, case, kwargs):
 """)
     with Server(root, env={"RECORDFEED_STATE_DIR": str(tmp_path / "state")}) as server:
         checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
-        flags = f"--checks {checks} --seed 1 --max-examples 20 --phases examples,coverage,fuzzing"
+        flags = f"--checks {checks} --seed 1 {cases}"
         result = subprocess.run(
             [program, "run", f"{server.url}/openapi.json", *flags.split()],
             cwd=tmp_path,

@@ -90,7 +90,9 @@ def test_ranks_in_step_read_the_files_once(documents):
         check_and_close(ranks, files, 100)
         return engine.resources.totals.bytes_read
 
-    assert with_engine(folder, run) == 2 * sum(file.stat().st_size for file in folder.iterdir())
+    stored = sum(file.stat().st_size for file in folder.iterdir())
+    # Two epochs. A record that the end of a read cuts is read again from its start.
+    assert 2 <= with_engine(folder, run) / stored < 2.05
 
 
 @pytest.mark.parametrize("is_local", [True, False])
