@@ -13,7 +13,7 @@ class ServerProcess:
     def __init__(self, root, *flags, env=None, port=0, prefix=()):
         self.root = Path(root) if "://" not in str(root) else root
         self.port = port
-        self._command = [*prefix, sys.executable, "-m", "app", "serve", str(root), *map(str, flags)]
+        self._prefix, self._arguments = prefix, ["serve", str(root), *map(str, flags)]
         self._env = os.environ | (env or {})
 
     def __enter__(self):
@@ -25,8 +25,7 @@ class ServerProcess:
     def start(self, timeout=180):
         """Returns when it is ready. Started again, it has the same port."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [*self._command, "--port", str(self.port)]
-        self.process = subprocess.Popen(command, env=self._env, stderr=self._log)
+        self.process = self._launch([*self._arguments, "--port", str(self.port)])
         deadline = time.monotonic() + timeout
         while not (ready := re.search(r"ready on (\S+:(\d+))", self.log())):
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -35,6 +34,10 @@ class ServerProcess:
             time.sleep(0.01)
         self.url, self.port = ready[1], int(ready[2])
         return self
+
+    def _launch(self, arguments):
+        command = [*self._prefix, sys.executable, "-m", "app", *arguments]
+        return subprocess.Popen(command, env=self._env, stderr=self._log)
 
     def kill(self):
         self.process.kill()

@@ -1,12 +1,11 @@
 """What a trainer is told about damage, and what `on_error: skip` leaves."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
 import recordfeed
+from tests.support.forked import run_command
 from tests.support.http import ids_in
 from tests.support.records import example, field, flip_bit, write_ids, write_records
 
@@ -119,8 +118,7 @@ def test_records_that_are_not_examples(server, client, folder):
 
 
 def verify(folder, *patterns):
-    command = [sys.executable, "-m", "app", "verify", *patterns]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return run_command("verify", *patterns, cwd=folder)
 
 
 def test_verify_lists_every_damaged_spot(tmp_path):

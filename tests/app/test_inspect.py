@@ -2,8 +2,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from app.inspection.tables import sections
 from app.offline import _root_of
 from pipeline.runtime.errors import InvalidArgument
 from tests.support.engine import with_engine
+from tests.support.forked import Fork, run_command
 from tests.support.http import Server
 from tests.support.records import example, flip_bit, write_ids, write_records
 
@@ -23,14 +22,8 @@ FIXTURES = PROJECT / "tests" / "fixtures"
 SNAPSHOTS = sorted(path.name for path in (FIXTURES / "snapshots").iterdir() if path.is_dir())
 
 
-def inspect(folder, *arguments, status=0, **streams):
-    done = subprocess.run(
-        [sys.executable, "-m", "app", "inspect", *arguments],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": f"{PROJECT}:{PROJECT / 'client'}", "TERM": "xterm"},
-        text=True,
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
-    )
+def inspect(folder, *arguments, status=0):
+    done = run_command("inspect", *arguments, cwd=folder)
     assert done.returncode == status, done.stderr
     return done
 
@@ -177,7 +170,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     write_ids(tmp_path, [3])
     screen, terminal = os.openpty()
     with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stderr:
-        assert "Counting" not in inspect(tmp_path, ".", stderr=stderr).stdout
+        (out := tmp_path / ".out").touch()
+        env = os.environ | {"TERM": "xterm"}
+        assert Fork(["inspect", "."], env, os.ttyname(stderr.fileno()), out, tmp_path).wait() == 0
+        assert "records" in out.read_text() and "Counting" not in out.read_text()
         assert b"Counting" in shown.read(4096)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pipeline.runtime.limits import MIB
-from tests.support.http import Server, error_of, eventually, stalled
+from tests.support.http import FreshServer, error_of, eventually, stalled
 from tests.support.metrics import scrape
 from tests.support.records import example, write_records
 
@@ -26,7 +26,7 @@ FILLED = {"features": {"a": {"dtype": "float32", "shape": [1_000_000], "default"
 def limited(tmp_path_factory):
     root = tmp_path_factory.mktemp("limited")
     write_records(root / "empty", [b""] * 100)
-    with Server(root, "--memory-limit", LIMIT, "--max-batch-bytes", "450MiB") as server:
+    with FreshServer(root, "--memory-limit", LIMIT, "--max-batch-bytes", "450MiB") as server:
         yield server
         assert "Traceback" not in server.log()
 

@@ -61,7 +61,7 @@ def nginx(folder, replicas):
 def failing(replicas, how):
     def fail():
         assert [scrape(replica.url)["open_streams"] for replica in replicas] == [2, 2]
-        how(replicas[1].process)
+        getattr(replicas[1].process, how)()
 
     return fail
 
@@ -69,13 +69,13 @@ def failing(replicas, how):
 def test_ranks_behind_nginx_survive_a_killed_replica(root, replicas, tmp_path):
     require("nginx")
     with nginx(tmp_path, replicas) as url:
-        check_ranks_survive(recordfeed.Client(url), root, failing(replicas, subprocess.Popen.kill))
+        check_ranks_survive(recordfeed.Client(url), root, failing(replicas, "kill"))
     assert replicas[0].log().count("resumed=True") == 2
 
 
 def test_ranks_are_spread_over_a_list_of_urls_and_leave_one_that_shuts_down(root, replicas):
     client = recordfeed.Client([replica.url for replica in replicas])
-    check_ranks_survive(client, root, failing(replicas, subprocess.Popen.terminate))
+    check_ranks_survive(client, root, failing(replicas, "terminate"))
     assert replicas[0].log().count("resumed=True") == 2
     assert replicas[1].process.wait(10) == 0
     assert len(recordfeed.Client([replicas[1].url, replicas[0].url]).files(".")["files"]) == 4

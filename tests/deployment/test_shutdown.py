@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.support.http import Server, error_of, eventually, stalled
+from tests.support.http import FreshServer, error_of, eventually, stalled
 from tests.support.network import require
 from tests.support.records import write_ids
 
@@ -49,7 +49,7 @@ def assert_an_orderly_exit(server, streams):
 
 
 def test_streams_are_told_to_resume_and_stalled_readers_do_not_keep_it_from_exiting(root):
-    with Server(root, "--log-format", "json") as server, ExitStack() as stack:
+    with FreshServer(root, "--log-format", "json") as server, ExitStack() as stack:
         streams = [http_messages(server, stack), socket_messages(server, stack)]
         streams.append(socket_messages(server, stack, window=1))
         for messages in streams:
@@ -69,7 +69,7 @@ def test_the_same_as_process_one(root):
     prefix = ["unshare", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("a PID namespace needs root")
-    with Server(root, "--log-format", "json", prefix=prefix) as server, ExitStack() as stack:
+    with FreshServer(root, "--log-format", "json", prefix=prefix) as server, ExitStack() as stack:
         stall_two_readers(server, stack)
         psutil.Process(server.process.pid).children()[0].terminate()
         assert_an_orderly_exit(server, 2)

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import subprocess
-import sys
 import threading
 from collections import Counter
 
@@ -16,6 +14,7 @@ from pipeline.engine import Engine
 from pipeline.runtime.errors import Conflict, DataLoss, InvalidArgument, Unavailable
 from pipeline.runtime.limits import Limits
 from tests.support.engine import drain, ids_of, stream, with_engine
+from tests.support.forked import run_command
 from tests.support.http import Server, error_of
 from tests.support.metrics import scrape
 from tests.support.order import global_order
@@ -226,8 +225,7 @@ def test_a_long_build_reports_its_progress_and_goes_on(tmp_path, monkeypatch):
 def test_the_command_builds_what_a_server_of_any_root_uses(tmp_path):
     root, env = tmp_path / "root", {"XDG_STATE_HOME": str(tmp_path / "state")}
     write_ids(root / "sub", [100, 150])
-    command = [sys.executable, "-m", "app", "index", root / "sub/part-*"]
-    built = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    built = run_command("index", root / "sub/part-*", env=env)
     assert built.stdout.startswith("2 files, 250 records"), built.stderr
     with Server(root, env=env) as server:
         client = recordfeed.Client(server.url)

@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from pipeline.runtime.errors import Conflict, InvalidArgument, NotFound
 from pipeline.snapshots.messages import SnapshotTensorMetadata
+from tests.support.forked import run_command
 from tests.support.records import example, write_ids, write_records
 from tests.support.snapshots import (
     EVERY_KIND,
@@ -147,11 +146,7 @@ def test_a_writer_killed_at_any_step_leaves_all_or_nothing(tmp_path):
 
 def test_the_command(tmp_path):
     def run(*arguments):
-        command = [sys.executable, "-m", "app", "snapshot", *arguments]
-        environment = os.environ | {"PYTHONPATH": str(FIXTURES.parents[2])}
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        return run_command("snapshot", *arguments, cwd=tmp_path)
 
     write_ids(tmp_path, [5, 5])
     flags = "--batch-size", "4", "--compression", "gzip", "--options", '{"shuffle": false}'

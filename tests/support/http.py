@@ -7,9 +7,15 @@ import httpx
 from websockets.sync.client import connect
 
 from benchmarks.server import ServerProcess
+from tests.support.forked import Fork, can_fork
 
 
 class Server(ServerProcess):
+    def _launch(self, arguments):
+        if self._prefix or not can_fork():
+            return super()._launch(arguments)
+        return Fork(arguments, self._env, self._log.name)
+
     def start(self):
         super().start()
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
@@ -37,6 +43,12 @@ class Server(ServerProcess):
         """On the shared server give a `source`, since other tests leave named streams there."""
         streams = self.http.get("/v1/streams").json()["open"]
         return [stream for stream in streams if source in (None, stream["source"])]
+
+
+class FreshServer(Server):
+    """In a new interpreter, for tests of the process itself: its memory, or how it exits."""
+
+    _launch = ServerProcess._launch
 
 
 def safetensors_messages(server, **options):
