@@ -51,6 +51,13 @@ def test_examples_run(page, tmp_path):
         assert [("text", result.stdout)] == blocks(page, "text")
 
 
+def test_the_tfds_pages_examples_run():
+    with Server(PROJECT / "tests/fixtures/tfds") as server:
+        program = "\n".join(code for _, code in blocks(PROJECT / "docs/tfds.md", "py"))
+        exec(program.replace("http://127.0.0.1:8000", server.url), names := {})
+    assert names["batch"]["image"].dtype == "uint8"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_tables(page):
     text = page.read_text()

@@ -15,7 +15,7 @@ log = logging.getLogger("recordfeed")
 async def prepare_kernels() -> None:
     """Compiles in a child process, so that this one stays responsive and small."""
     if not kernels_are_cached():
-        log.warning("compiling the kernels for this CPU: about 40 seconds, only this once")
+        log.warning("compiling the kernels for this CPU: about a minute, only this once")
         await anyio.run_process(
             [sys.executable, "-m", __name__],
             stdout=None,
