@@ -44,8 +44,14 @@ class ShuffleBuffer:
         """How many records entered before the oldest one held; -1 while a slot is empty."""
         return int(self.slots[:, ENTRY].min()) - 1 if len(self.slots) == self.capacity else -1
 
-    def references(self, slots: Ints) -> Table:
-        return self.slots[slots, :COLUMNS]
+    def records_in(self, size: int) -> int:
+        """About how many of its records hold so many bytes."""
+        return max(size * self.filled() // (held_bytes(self.slots) + 1), 1)
+
+    def copied_out(self, slots: Ints) -> tuple[Table, Hold]:
+        """These slots' references, to bytes that need none of the buffer's holds."""
+        references = self.slots[slots, :COLUMNS]
+        return references, relocated(references, self._memory)
 
     def add_slots(self) -> None:
         """It grows only as records arrive, so a capacity beyond the dataset costs nothing."""
@@ -78,8 +84,8 @@ class ShuffleBuffer:
         if self.capacity:
             in_oldest = np.isin(self.slots[:, HOLD], oldest, kind="table")
             staying = np.flatnonzero(in_oldest & (self.slots[:, ADDRESS] != 0))
-            moved = self.references(staying)
-            self.slots[staying, HOLD] = self._add(relocated(moved, self._memory))
+            moved, hold = self.copied_out(staying)
+            self.slots[staying, HOLD] = self._add(hold)
             self.slots[staying, ADDRESS] = moved[:, ADDRESS]
         for serial in oldest:
             self._held -= _weight(self._holds.pop(serial))

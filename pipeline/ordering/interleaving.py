@@ -27,9 +27,10 @@ from pipeline.ordering.events import Entries, Event, Reader, Run, Skip, Wait, mi
 from pipeline.ordering.positions import Checkpoint, Position, Turns
 from pipeline.ordering.references import Fault, Found, new_references
 from pipeline.reading.items import Place
+from pipeline.runtime.limits import MIB
 
 SHORTEST_CHECKPOINT_GAP = 1024
-_RECORDS_A_RUN = 4096
+_RECORDS_A_RUN, _BYTES_A_DRAINED_RUN = 4096, 4 * MIB
 _NO_LIMIT = 1 << 62
 
 
@@ -77,14 +78,18 @@ class Interleaving:
         return self._take_turns(_NO_LIMIT, replaying=False)
 
     def drain(self, check_epoch: Callable[[int], None]) -> Iterator[Run]:
-        """`check_epoch` is told how many records there were, before the last one is given."""
+        """`check_epoch` is told how many records there were, before the last one is given.
+
+        These runs have their own bytes, or the last step would keep this buffer beside the next.
+        """
         filled = min(self._entered, self._turns.capacity)
         slots = self._draws.permutation("drain", self._epoch, filled)[self._drained :]
-        for start in range(0, len(slots) - 1, _RECORDS_A_RUN):
-            yield self._run(self._buffer.references(slots[:-1][start : start + _RECORDS_A_RUN]))
+        each = min(self._buffer.records_in(_BYTES_A_DRAINED_RUN), _RECORDS_A_RUN)
+        for start in range(0, len(slots) - 1, each):
+            yield self._run(*self._buffer.copied_out(slots[:-1][start : start + each]))
         check_epoch(self._entered)
         if len(slots):
-            yield self._run(self._buffer.references(slots[-1:]), Position(self._epoch + 1))
+            yield self._run(*self._buffer.copied_out(slots[-1:]), Position(self._epoch + 1))
 
     def checkpoint(self) -> Checkpoint:
         places = self._lanes[:, [ORDINAL, AT_OFFSET, AT_NUMBER]].tolist()
@@ -118,7 +123,7 @@ class Interleaving:
             if self._entered == next_checkpoint:
                 self._note_checkpoint()
             if given and not replaying:
-                yield self._run(out[:given])
+                yield self._run(out[:given], buffer.holds())
                 out = out[given:]
             if need == buffer_kernels.NEED_RECORDS:
                 yield from self._refill(self._counters.item(LANE), replaying)
@@ -131,7 +136,7 @@ class Interleaving:
         while self._checkpoints and self._checkpoints[0].entered <= oldest:
             self._anchor = self._checkpoints.popleft()
 
-    def _run(self, references: Table, last: Position | None = None) -> Run:
+    def _run(self, references: Table, holds: object, last: Position | None = None) -> Run:
         """Only its last record can move the anchor, since runs end at checkpoints."""
         before = self._last
         self._emitted += len(references)
@@ -141,7 +146,7 @@ class Interleaving:
         states = partial(
             _position_within, before, self._last, len(references), self._passed_large_damage
         )
-        return Run(references, None, states, self._buffer.holds(), self._epoch)
+        return Run(references, None, states, holds, self._epoch)
 
     def _refill(self, lane: int, replaying: bool) -> Iterator[Event]:
         row = self._lanes[lane]

@@ -43,11 +43,13 @@ class Fault:
 
 def relocated(references: Table, memory: Allowance, more_bytes: int = 0) -> Hold:
     """Copy held records end to end, and point their references there."""
-    bounds = np.empty(len(references) + 1, np.int64)
-    reference_kernels.measure(references, bounds)
+    rows = np.flatnonzero(references[:, ADDRESS])
+    held = references if len(rows) == len(references) else references[rows]
+    bounds = np.empty(len(held) + 1, np.int64)
+    reference_kernels.measure(held, bounds)
     room: list[object] = []
     hold = memory.hold(int(bounds[-1]) + more_bytes, room)
     room.append(data := np.empty(bounds[-1] + 1, np.uint8))
-    reference_kernels.gather(references, bounds, data)
-    references[:, ADDRESS] = data.ctypes.data + bounds[:-1]
+    reference_kernels.gather(held, bounds, data)
+    references[rows, ADDRESS] = data.ctypes.data + bounds[:-1]
     return hold

@@ -117,6 +117,8 @@ class ReaderPool(Generic[Entry]):
         self._large_records = Allowance(
             resources.budget, "this stream's large records", remedy="lower file_parallelism"
         )
+        # A stream may want just one batch, so on a disk this grows only as files are taken.
+        self._most_untaken = max(lanes, 1) if source.storage.is_local else self._size
         self._untaken: deque[FileQueue[Entry]] = deque()
         self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
         self._arrival = Signal()
@@ -143,6 +145,7 @@ class ReaderPool(Generic[Entry]):
             return None
         queue = self._untaken.popleft()
         queue.taken = True
+        self._most_untaken = min(self._most_untaken + 1, self._size)
         return queue
 
     def resume_readers(self) -> None:
@@ -169,7 +172,7 @@ class ReaderPool(Generic[Entry]):
 
     def _has_room(self, queue: FileQueue[Entry] | None) -> bool:
         if queue is None:
-            return len(self._untaken) < self._size
+            return len(self._untaken) < self._most_untaken
         if queue.on_demand:
             return queue is self._awaited and not queue.entries
         return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.entries

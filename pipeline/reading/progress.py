@@ -16,6 +16,7 @@ from pipeline.tensors.types import NO_BYTES
 
 _FRAMES_A_SKIM, _MOST_READ_A_SKIM = 256, 8 * MIB
 _SHARE_READ_AGAIN = 8
+_CHUNKS_IN_A_LONG_FILE = 4
 
 
 class FileProgress:
@@ -30,6 +31,10 @@ class FileProgress:
         self.decoder: Decoder | None = None
         self.offset = 0  # of the next stored byte that it needs
         self.bytes_read = 0
+        # The head decides where a resumed file goes on. A long one may wait long for its turn,
+        # and a disk gives the rest soon enough then.
+        is_long = source.storage.is_local and self.file.size > _CHUNKS_IN_A_LONG_FILE * chunk_size
+        self._first_read = READ_UNIT if place.offset or is_long else chunk_size
 
     @property
     def needs_data(self) -> bool:
@@ -40,9 +45,8 @@ class FileProgress:
         return isinstance(self.decoder, FileDecoder) and not self.decoder.compression
 
     def size_at(self, offset: int) -> int:
-        """Of the read to make there. The file's head decides where a resumed one goes on."""
-        only_head = self.decoder is None and self._place.offset
-        return min(READ_UNIT if only_head else self.chunk_size, self.file.size - offset)
+        """Of the read to make there."""
+        return min(self.chunk_size if self.decoder else self._first_read, self.file.size - offset)
 
     def skim(self, checked: bool) -> Chunk | None:
         """Before `advance`: where the next large records lie. Blocks.

@@ -19,7 +19,7 @@ _this_thread = threading.local()
 
 
 class Usage:
-    """The thread time that some tasks have had together."""
+    """The CPU time in pools that some tasks have had together."""
 
     seconds = 0.0
 
@@ -99,14 +99,14 @@ def _settle(
     future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any, used: Usage | None
 ) -> None:
     result = failure = None
-    began = time.perf_counter()
+    began = time.thread_time()
     try:
         if not future.cancelled():
             result = function(*arguments)
     except BaseException as error:
         failure = _ordinary(error)
     if used:
-        used.seconds += time.perf_counter() - began
+        used.seconds += time.thread_time() - began
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
     del future, failure  # a failure refers to this frame, which must not refer back
