@@ -20,7 +20,7 @@ _GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 
 def _aws_provider() -> Provider | None:
-    from boto3 import Session  # type: ignore[import-not-found,unused-ignore]
+    from boto3 import Session  # type: ignore[import-not-found,import-untyped,unused-ignore]
     from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = Session(region_name=os.environ.get("AWS_REGION"))
