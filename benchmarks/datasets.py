@@ -40,7 +40,7 @@ def options_of(root, workload, **changes):
 
 def write_missing(root, names=None):
     root = Path(root)
-    for name in workloads.WORKLOADS if names is None else names:
+    for name in [*workloads.WORKLOADS, *photos.RECIPES] if names is None else names:
         if (root / name / "stream.json").exists():
             continue
         if name in photos.RECIPES:

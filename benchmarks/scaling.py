@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
@@ -304,6 +305,7 @@ PARTS = [
 ]
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "duplicate_files")  # large datasets here are made of links
     datasets.write_missing(sys.argv[1])
     for part in PARTS:
         if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:

@@ -20,7 +20,7 @@ from pipeline.tensors.types import splits_of
 log = logging.getLogger("recordfeed")
 
 # Small steps travel together, so that a hop between threads is paid once for all of them.
-BLOCK_BYTES = 4 * MIB
+BLOCK_BYTES = 8 * MIB
 _MOST_STEPS_A_BLOCK = 128
 
 

@@ -102,13 +102,11 @@ class ReaderPool(Generic[Entry]):
         # The order does not depend on the read-ahead, so it gives way as memory fills up.
         affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
         window = int(min(source.storage.window, affordable) * share)
-        chunk_size, extra_queued = window // max(self._size, 1), 1
-        if source.storage.is_local:  # a read is soon over, so two large chunks beat three small
-            chunk_size, extra_queued = chunk_size * 3 // 2, 0
-        chunk_size = min(chunk_size, LARGEST_CHUNK) // READ_UNIT * READ_UNIT
+        chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
         self._chunk_size = max(chunk_size, SMALLEST_CHUNK)
         self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
-        queued_chunks = self._reads_a_lane + extra_queued
+        # A disk's read is soon over, so it needs no spare chunk to cover it.
+        queued_chunks = self._reads_a_lane + (not source.storage.is_local)
         self._queue_bytes = self._chunk_size * queued_chunks - self._chunk_size // 2
         chunks = max(self._size, lanes * self._reads_a_lane)
         windows = 1 if entries_are_charged else _WINDOWS_HELD

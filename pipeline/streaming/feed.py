@@ -14,7 +14,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from pipeline.ordering.events import Course, State
 from pipeline.ordering.reference_kernels import ROW_BYTES
-from pipeline.ordering.steps import Block, Cutter, Schedule
+from pipeline.ordering.steps import BLOCK_BYTES, Block, Cutter, Schedule
 from pipeline.reading.skim_kernels import LARGE_RECORD
 from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import MIB
@@ -27,7 +27,7 @@ from pipeline.streaming.inputs import SourcePlan, SourceReader
 # fetch ahead by steps, so one that is never kept waiting leads by that many, whatever their size.
 _WINDOW_A_MEMBER, _WINDOW_STEPS = 32 * MIB, 48
 # Blocks that all have had are kept too, for a member that reconnects behind what it was sent.
-_TAIL_BYTES = 8 * MIB
+_TAIL_BYTES = 2 * BLOCK_BYTES
 _MOST_OF_BUDGET = 8
 _FEWEST_BLOCKS = 2
 

@@ -24,7 +24,7 @@ from pipeline.streaming.fetch import Changed
 from pipeline.streaming.job import Job, Outcome
 from pipeline.streaming.plan import StreamPlan
 
-_JOB_BYTES = 8 * MIB
+_JOB_BYTES = 16 * MIB
 _MOST_STEPS_A_JOB = 256
 _SHARE_OF_FREE_MEMORY = 8
 _MEMORY_FLOOR = 256 * KIB

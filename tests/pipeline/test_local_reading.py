@@ -64,3 +64,28 @@ def test_a_file_replaced_before_its_records_are_fetched_is_an_error(tmp_path, mo
     monkeypatch.setattr(Fetch, "_read_local", replace_and_read)
     with pytest.raises(DataLoss, match="replaced"):
         stream(tmp_path / "data", shuffle=shuffle)
+
+
+def test_one_small_batch_reads_little_of_many_long_files(tmp_path):
+    path = write_records(tmp_path / "00", padded([1000] * 6000))
+    for copy in range(1, 16):
+        (tmp_path / f"{copy:02d}").write_bytes(path.read_bytes())
+
+    async def bytes_read(engine):
+        batches, _ = await drain(engine, shuffle=False, batch_size=32, max_batches=1)
+        assert ids_of(batches) == list(range(32))
+        return engine.resources.totals.bytes_read
+
+    assert with_engine(tmp_path, bytes_read) < 6 * MIB
+
+
+def test_a_step_across_two_epochs_does_not_keep_two_buffers(tmp_path):
+    count, size = 15_000, 10_000
+    write_records(tmp_path / "part", padded([size] * count))
+
+    async def peak(engine):
+        batches, _ = await drain(engine, num_epochs=2, file_buffer_size=count, batch_size=64)
+        assert len(ids_of(batches)) == 2 * count
+        return engine.resources.budget.peak
+
+    assert count * size < with_engine(tmp_path, peak) < 1.8 * count * size
