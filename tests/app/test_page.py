@@ -412,9 +412,10 @@ def test_a_slow_clients_rate_is_steady_and_true(page, server):
         route.fulfill(json={"open": [stream | {"waited": waited}], "ended": []})
 
     hurry(page)
+    page.route("**/v1/streams", lambda route: route.fulfill(json={"open": [], "ended": []}))
     page.route("**/v1/streams", describe, times=70)
     page.goto(server.url)
-    expect(page.locator("#streams")).to_contain_text("None.")  # the real server answers again
+    expect(page.locator("#streams")).to_contain_text("None.")  # after the last of those
     rates = [float(text.removesuffix("K")) * 1000 for each in readings[:stops_at] for text in each]
     assert len(rates) >= 40
     assert rates == pytest.approx([rate] * len(rates), rel=0.25)
