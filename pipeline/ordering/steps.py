@@ -22,6 +22,7 @@ log = logging.getLogger("recordfeed")
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 8 * MIB
 _MOST_STEPS_A_BLOCK = 128
+_BLOCKS_IN_FREE_MEMORY = 64
 
 
 class Schedule(NamedTuple):
@@ -93,7 +94,10 @@ def log_skipped(error: Error) -> None:
 
 
 class Cutter:
-    def __init__(self, schedule: Schedule, start: State, limits: Limits, memory: Allowance) -> None:
+    def __init__(
+        self, schedule: Schedule, start: State, limits: Limits, memory: Allowance, free: int
+    ) -> None:
+        self._block_bytes = min(BLOCK_BYTES, free // _BLOCKS_IN_FREE_MEMORY)
         self._schedule = schedule
         self._limits = limits
         self._memory = memory
@@ -137,7 +141,7 @@ class Cutter:
         self._errors: Counter[tuple[int, int]] | None = None
 
     def _is_full(self) -> bool:
-        enough = len(self._steps) >= self._most_steps or self._bytes >= BLOCK_BYTES
+        enough = len(self._steps) >= self._most_steps or self._bytes >= self._block_bytes
         return enough and bool(self._steps) and self._step.stop == self._step.start
 
     def _cut(self, run: Run) -> Iterator[Block | None]:

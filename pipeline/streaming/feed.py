@@ -126,7 +126,8 @@ class Feed:
 
     async def _produce(self, start: State) -> None:
         plan = self._plan
-        cutter = Cutter(plan.schedule, start, plan.sources[0].source.limits, self.memory)
+        limits, free = plan.sources[0].source.limits, self._resources.budget.free
+        cutter = Cutter(plan.schedule, start, limits, self.memory, free)
         blocks = cutter.blocks(plan.course.events(start, self._readers))
         try:
             while True:
