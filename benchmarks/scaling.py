@@ -228,17 +228,17 @@ def large_index(root):
         tempfile.TemporaryDirectory() as state,
         ServerProcess(root, "--state-dir", state) as server,
     ):
-        client, idle, start = (
-            recordfeed.Client(server.url),
-            memory_of(server, "VmRSS"),
-            time.perf_counter(),
-        )
-        first = next(iter(client.stream(**options)))
+        idle, start = memory_of(server, "VmRSS"), time.perf_counter()
+        consume(server.url, **options)
         stored = sum(file.stat().st_size for file in Path(state).rglob("*.index")) / MB
         print(
             f"100 million records: indexed in {time.perf_counter() - start:.1f} s, {stored:.0f} MB "
-            f"on disk, {memory_of(server, 'VmRSS') - idle:.0f} MB in memory"
+            f"on disk, a peak of {memory_of(server, 'VmHWM') - idle:.0f} MB"
         )
+        server.kill()
+        idle = memory_of(server.start(), "VmRSS")
+        first = next(iter(recordfeed.Client(server.url).stream(**options)))
+        print(f"loaded by another server: a peak of {memory_of(server, 'VmHWM') - idle:.0f} MB")
         # Streaming that far would take minutes, and a cursor is only its place.
         body = unwrap(first.cursor)
         settings = dict(
