@@ -107,7 +107,10 @@ class ExampleParser:
             reader.suspect(notes == BAD)
         admit(count * self._fixed_bytes)
         fixed = np.empty(count * self._fixed_bytes, np.uint8)
-        if column_kernels.read_dense(records.data, cells, self._fixed_table, self._defaults, fixed):
+        table = self._fixed_table
+        if len(table) and column_kernels.read_dense(
+            records.data, cells, table, self._defaults, fixed
+        ):
             reader.suspect((cells == BAD).any(axis=1))
 
         pending = []

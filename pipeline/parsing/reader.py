@@ -25,20 +25,21 @@ class Fillers:
     """Each column's default as raw items, or zeros. A string's item is a span of `texts`."""
 
     def __init__(self, columns: Iterable[Column]) -> None:
-        self._items: dict[int, Array] = {}  # by the column's identity
+        items: dict[int, Array] = {}  # by the column's identity
         texts = bytearray()
         for column in columns:
             if isinstance(default := column.default, Strings):
-                self._items[id(column)] = ~(default.starts + len(texts)) << 32 | default.sizes
+                items[id(column)] = ~(default.starts + len(texts)) << 32 | default.sizes
                 texts += default.data.tobytes()
             elif default is not None:
-                self._items[id(column)] = default
+                items[id(column)] = default
             elif not column.is_fixed:
-                self._items[id(column)] = np.zeros(column.width, _item_type(column))
+                items[id(column)] = np.zeros(column.width, _item_type(column))
+        self._bytes = {identity: raw_bytes(own) for identity, own in items.items()}
         self.texts = np.frombuffer(bytes(texts), np.uint8)
 
     def __getitem__(self, column: Column) -> Bytes:
-        return raw_bytes(self._items[id(column)])
+        return self._bytes[id(column)]
 
 
 @dataclass(slots=True)

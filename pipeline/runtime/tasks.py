@@ -94,7 +94,7 @@ class Signal:
     """An event that can happen again. Whoever wakes looks afresh at what it waits for."""
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        self._event: asyncio.Event | None = None
 
     def notify(self) -> None:
         if self._event:
@@ -102,5 +102,5 @@ class Signal:
             self._event = None
 
     async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
+        self._event = self._event or asyncio.Event()  # anyio's costs several times as much
         await self._event.wait()

@@ -27,7 +27,7 @@ def splits_of(lengths: Array) -> Ints:
 
 
 def raw_bytes(array: Array) -> Bytes:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.ravel().view(np.uint8)
 
 
 class Strings:
