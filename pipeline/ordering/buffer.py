@@ -32,10 +32,9 @@ class ShuffleBuffer:
         self._held = 0
         self._slots_hold: Hold | None = None
         self.slots = np.zeros((0, SLOT_COLUMNS), np.int64)
-
-    def holds(self) -> object:
-        """Keeps alive the bytes of every record that is in the buffer now, or in a lane."""
-        return tuple(self._holds.values())
+        # Keeps alive the bytes of every record that is in the buffer now, or in a lane. It is
+        # never changed in place, so a run can keep it as it was.
+        self.holds: object = None
 
     def filled(self) -> int:
         return int(np.count_nonzero(self.slots[:, ENTRY]))
@@ -72,6 +71,7 @@ class ShuffleBuffer:
     def _add(self, hold: Hold) -> int:
         self._holds[serial := next(self._serials)] = hold
         self._held += _weight(hold)
+        self.holds = hold, self.holds
         return serial
 
     def _sweep(self, size: int, in_lanes: Collection[int]) -> None:
@@ -89,6 +89,7 @@ class ShuffleBuffer:
             self.slots[staying, ADDRESS] = moved[:, ADDRESS]
         for serial in oldest:
             self._held -= _weight(self._holds.pop(serial))
+        self.holds = tuple(self._holds.values())
 
 
 def _weight(hold: Hold) -> int:

@@ -123,7 +123,7 @@ class Interleaving:
             if self._entered == next_checkpoint:
                 self._note_checkpoint()
             if given and not replaying:
-                yield self._run(out[:given], buffer.holds())
+                yield self._run(out[:given], buffer.holds)
                 out = out[given:]
             if need == buffer_kernels.NEED_RECORDS:
                 yield from self._refill(self._counters.item(LANE), replaying)

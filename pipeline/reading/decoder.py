@@ -5,7 +5,7 @@ from functools import partial
 
 from pipeline.native.jit import Bytes
 from pipeline.reading.foreign import foreign_error, unread_error
-from pipeline.reading.framing import Framer, starts_with_frame
+from pipeline.reading.framing import Framer
 from pipeline.reading.inflate import (
     MOST_RATIOS,
     RELEASED_CODECS,
@@ -16,7 +16,7 @@ from pipeline.reading.inflate import (
     inflater_for,
 )
 from pipeline.reading.items import HEAD_BYTES, Damage, Item, Place
-from pipeline.reading.kernels import HEADER
+from pipeline.reading.kernels import HEADER, starts_with_frame
 from pipeline.reading.snappy import HadoopBlocks, SnappyBlocks
 from pipeline.runtime.errors import Error, InvalidArgument, quoted
 from pipeline.runtime.limits import MIB, Limits

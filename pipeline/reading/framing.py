@@ -14,12 +14,6 @@ from pipeline.runtime.limits import Limits
 _MOST_RECORDS_A_CHUNK = 8192
 
 
-def starts_with_frame(head: Bytes) -> bool:
-    return len(head) >= HEADER and kernels.checksum(head[:8]) == int.from_bytes(
-        head[8:12], "little"
-    )
-
-
 def frame(payload: bytes) -> bytes:
     """The payload as one stored record."""
     parts = (len(payload).to_bytes(8, "little"), payload)

@@ -9,7 +9,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from pipeline.native.jit import Bytes
-from pipeline.reading.framing import starts_with_frame
+from pipeline.reading.kernels import starts_with_frame
 from pipeline.reading.signatures import codec_of
 from pipeline.runtime.limits import KIB, MIB
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from pipeline.native.crc import masked_crc
 from pipeline.native.intrinsics import load32, load64
-from pipeline.native.jit import Bytes, Ints, kernel
+from pipeline.native.jit import Bytes, Ints, brief_kernel, kernel
 
 HEADER, FOOTER = 12, 4
 # Why a scan stopped.
@@ -38,6 +38,11 @@ def scan_frames(data: Bytes, at: int, longest: int, bounds: Ints) -> tuple[int, 
         count += 1
         bounds[count] = at
     return count, FULL, 0
+
+
+@brief_kernel
+def starts_with_frame(head: Bytes) -> bool:
+    return len(head) >= HEADER and masked_crc(head, 0, 8) == load32(head, 8)
 
 
 @kernel

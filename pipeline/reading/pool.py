@@ -5,20 +5,21 @@ so timing cannot change the order.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from itertools import islice
+from typing import Generic
 
 import anyio
 
 from pipeline.native.jit import Bytes
 from pipeline.reading.inflate import READ_UNIT
-from pipeline.reading.items import Item, Place
 from pipeline.reading.progress import FileProgress
+from pipeline.reading.queues import Entry, FileQueue
 from pipeline.reading.requests import Requests
+from pipeline.reading.small_files import MOST_AT_ONCE, SMALL_FILE, Reading, read_small_files
 from pipeline.reading.source import Source
-from pipeline.runtime.errors import Error, reportable
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
@@ -31,46 +32,6 @@ _WINDOWS_HELD = 5
 _WINDOWS_IN_FREE_MEMORY = 96
 _SMALLEST_SKIMMED, _SMALLEST_CHECKED_IN_PLACE = MIB, 4 * MIB  # of a file
 _HUGE_RECORD = 32 * MIB  # is read only when the consumer waits for it, and so one at a time
-
-
-class Weighed(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-Entry = TypeVar("Entry", bound=Weighed)
-
-
-class FileQueue(Generic[Entry]):
-    """One file's entries, from a reader on the event loop to a consumer on any one thread.
-
-    `refine` makes entries of the decoded items, on the thread that decoded them, and says whether
-    more are wanted. It is told whether the file's frames could be fetched again by their offsets.
-    The last entry is None at the file's end, or the Error that stopped the reader.
-    """
-
-    def __init__(
-        self,
-        index: int,
-        place: Place,
-        refine: Callable[[list[Item], bool], tuple[Sequence[Entry], bool]],
-    ) -> None:
-        self.index = index  # in the source's files
-        self.place = place
-        self._refine = refine
-        self.entries: deque[Entry | Error | None] = deque()
-        self.wanted = True
-        self.taken = self.on_storage = self.on_demand = False
-
-    def refined(self, items: list[Item], is_plain: bool) -> Sequence[Entry]:
-        entries, wanted = self._refine(items, is_plain)
-        if not wanted:
-            self.wanted = False
-        return entries
-
-    def queued_bytes(self) -> int:
-        entries = self.entries.copy()  # the consumer may be taking from it
-        return sum(0 if isinstance(each, Error | None) else each.nbytes for each in entries)
 
 
 class ReaderPool(Generic[Entry]):
@@ -95,7 +56,6 @@ class ReaderPool(Generic[Entry]):
         entries_are_charged: bool = False,
     ) -> None:
         self._source = source
-        self._plan = plan
         self._resources = resources
         # A file may fill several lanes.
         self._size = max(min(parallelism, len(source.files)), lanes)
@@ -103,7 +63,12 @@ class ReaderPool(Generic[Entry]):
         affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
         window = int(min(source.storage.window, affordable) * share)
         chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
-        self._chunk_size = max(chunk_size, SMALLEST_CHUNK)
+        self._chunk_size = chunk_size = max(chunk_size, SMALLEST_CHUNK)
+        self._plan = (
+            (queue, FileProgress(source, queue.index, queue.place, chunk_size)) for queue in plan
+        )
+        self._planning = anyio.Lock(fast_acquire=True)
+        self._files_taken, self._expects_small_files = 0, False
         self._reads_a_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
         # A disk's read is soon over, so it needs no spare chunk to cover it.
         queued_chunks = self._reads_a_lane + (not source.storage.is_local)
@@ -143,6 +108,7 @@ class ReaderPool(Generic[Entry]):
             return None
         queue = self._untaken.popleft()
         queue.taken = True
+        self._files_taken += 1
         self._most_untaken = min(self._most_untaken + 1, self._size)
         return queue
 
@@ -185,21 +151,36 @@ class ReaderPool(Generic[Entry]):
             self._arrival.notify()
 
     async def _work(self) -> None:
-        while True:
-            await self._room_in(None)
-            if (queue := next(self._plan, None)) is None:
-                return
-            self._untaken.append(queue)
-            self._announce(None)
+        while reading := await self._next_file():
+            queue, progress = reading
             try:
-                await self._read_file(queue)
-                queue.entries.append(None)
+                await self._read_file(queue, progress)
+                queue.end()
             except Exception as failure:
-                queue.entries.append(reportable(failure))
+                queue.end(failure)
             self._announce(queue)
 
-    async def _read_file(self, queue: FileQueue[Entry]) -> None:
-        progress = FileProgress(self._source, queue.index, queue.place, self._chunk_size)
+    async def _next_file(self) -> Reading[Entry] | None:
+        """The next that needs a reader. They get them in order, or a lane could wait for ever."""
+        async with self._planning:
+            while begun := await self._begin_files():
+                self._untaken += [queue for queue, _ in begun]
+                self._announce(None)
+                if not begun[-1][0].has_ended:
+                    return begun[-1]
+        return None
+
+    async def _begin_files(self) -> list[Reading[Entry]]:
+        await self._room_in(None)
+        most = min(self._files_taken, len(self._source.files), MOST_AT_ONCE)
+        if not self._expects_small_files or most <= 1:
+            return list(islice(self._plan, 1))
+        files = islice(self._plan, most)
+        begun = await self._resources.compute.run(read_small_files, files, self._chunk_size)
+        self._resources.totals.bytes_read += sum(progress.bytes_read for _, progress in begun)
+        return begun
+
+    async def _read_file(self, queue: FileQueue[Entry], progress: FileProgress) -> None:
         totals, compute = self._resources.totals, self._resources.compute
         while self._may_skim(progress.file) and queue.wanted and await self._skim(queue, progress):
             await self._room_in(queue)
@@ -214,10 +195,12 @@ class ReaderPool(Generic[Entry]):
                 entries = await compute.run(_advance, queue, progress, data)
                 totals.bytes_read += progress.bytes_read - counted
                 queue.entries.extend(entries or ())
+                was_cached = entries is not None and data is None
+                self._expects_small_files = was_cached and progress.file.size <= SMALL_FILE
                 if (decoder := progress.decoder) and decoder.done:
                     return progress.check_count()
                 self._announce(queue)
-                if entries is None or data is not None:
+                if not was_cached:
                     requests.top_up(self._reads_a_lane if queue.taken and decoder else 1)
                 collecting = decoder.pending_bytes if decoder else 0
                 queue.on_demand = collecting > _HUGE_RECORD

@@ -5,7 +5,8 @@ from types import TracebackType
 from typing import Self
 
 from pipeline.reading.items import Chunk, Damage, Item, Place
-from pipeline.reading.pool import FileQueue, ReaderPool
+from pipeline.reading.pool import ReaderPool
+from pipeline.reading.queues import FileQueue
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error
 from pipeline.runtime.resources import Resources

@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from pipeline.reading.framing import starts_with_frame
-from pipeline.reading.kernels import HEADER
+from pipeline.reading.kernels import HEADER, starts_with_frame
 
 _MAGIC = {
     "GZIP": re.compile(rb"\x1f\x8b\x08"),

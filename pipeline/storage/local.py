@@ -77,7 +77,7 @@ class LocalStorage:
 
     @contextmanager
     def opened(self, file: File) -> Iterator[int]:
-        with _explained(file.path):
+        try:
             # O_NONBLOCK: a FIFO swapped in for the file must not hang the thread.
             descriptor = self._open(file.path, os.O_RDONLY | os.O_NONBLOCK)
             try:
@@ -85,6 +85,8 @@ class LocalStorage:
                 now = _entry(file.path, os.fstat(descriptor))
             finally:
                 os.close(descriptor)
+        except OSError as error:
+            raise _our_error(error, file.path) from None
         if now != file:
             shorter = isinstance(now, File) and now.size < file.size
             raise _changed(file, "shortened" if shorter else "replaced")
@@ -103,7 +105,7 @@ class LocalStorage:
         raise _changed(file, "shortened")
 
     def _open(self, path: str, flags: int) -> int:
-        return os.open(os.path.join(self._real_root, path), flags)
+        return os.open(f"{self._real_root}/{path}", flags)
 
     def _contains(self, location: str) -> bool:
         return os.path.commonpath([self._real_root, location]) == self._real_root

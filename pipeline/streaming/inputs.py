@@ -24,7 +24,8 @@ from pipeline.ordering.reference_kernels import (
 )
 from pipeline.ordering.references import Fault, Found, new_references, relocated
 from pipeline.reading.items import Chunk, Damage, Item, Place
-from pipeline.reading.pool import FileQueue, ReaderPool
+from pipeline.reading.pool import ReaderPool
+from pipeline.reading.queues import FileQueue
 from pipeline.reading.skim_kernels import LARGE_RECORD
 from pipeline.reading.source import Source
 from pipeline.runtime.errors import Error, Unavailable

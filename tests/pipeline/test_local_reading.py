@@ -2,14 +2,18 @@
 
 import os
 import random
+from contextlib import closing
 
 import pytest
 
-from pipeline.runtime.errors import DataLoss
-from pipeline.runtime.limits import MIB
+from pipeline.options.stream import StreamOptions
+from pipeline.runtime.errors import DataLoss, NotFound
+from pipeline.runtime.limits import MIB, Limits
+from pipeline.storage.local import LocalStorage
 from pipeline.streaming.fetch import Fetch
-from tests.support.engine import drain, ids_of, stream, with_engine
-from tests.support.records import example, flip_bit, frame, write_records
+from tests.support.engine import ID_OPTIONS, add_jitter, drain, ids_of, stream, with_engine
+from tests.support.order import epoch_order
+from tests.support.records import example, flip_bit, frame, write_ids, write_records
 
 
 def padded(sizes):
@@ -89,3 +93,51 @@ def test_a_step_across_two_epochs_does_not_keep_two_buffers(tmp_path):
         return engine.resources.budget.peak
 
     assert count * size < with_engine(tmp_path, peak) < 1.8 * count * size
+
+
+@pytest.mark.parametrize("always_cached", [True, False])
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_many_small_files_keep_their_order_among_other_kinds(tmp_path, shuffle, always_cached):
+    # Small, empty, large, compressed, and small but inflating to several chunks.
+    kinds = [(20, 9, ""), (0, 0, ""), (20, 9000, ""), (20, 9, "GZIP"), (40, 100_000, "GZIP")]
+    files = []
+    for index, kind in enumerate(random.Random(2).choices(kinds, [80, 5, 3, 10, 2], k=500)):
+        count, size, compression = kind
+        files.append(list(range(100 * index, 100 * index + count)))
+        records = [example(id=[n], pad=[bytes(size)]) for n in files[-1]]
+        path = write_records(tmp_path / f"{index:03d}", records, compression)
+        if kind == kinds[0] and index % 50 == 49:
+            flip_bit(path, 20)
+            del files[-1][0]
+
+    async def run(engine):
+        if not always_cached:
+            add_jitter(engine)
+        options = {"shuffle": shuffle, "file_buffer_size": 100, "num_epochs": 2}
+        return await drain(engine, on_error="skip", **options)
+
+    batches, end = with_engine(tmp_path, run)
+    epochs = [epoch_order(files, epoch, file_buffer_size=100, shuffle=shuffle) for epoch in (0, 1)]
+    assert ids_of(batches) == epochs[0] + epochs[1]
+    assert end["skipped"] == 2 * sum(len(ids) == 19 for ids in files) > 0
+
+
+def test_a_small_file_that_goes_away_fails_the_stream_in_its_place(tmp_path, monkeypatch):
+    write_ids(tmp_path, [10] * 300)
+    doomed, read = sorted(tmp_path.iterdir())[200], LocalStorage._read
+
+    def remove_and_read(*arguments):
+        doomed.unlink(missing_ok=True)
+        return read(*arguments)
+
+    async def ids_until_it_fails(engine):
+        options = StreamOptions.read(ID_OPTIONS | {"shuffle": False, "batch_size": 10}, Limits())
+        ids = []
+        with closing(await engine.open_stream(options)) as opened:
+            monkeypatch.setattr(LocalStorage, "_read", remove_and_read)
+            with pytest.raises(NotFound, match=doomed.name):
+                while batches := await opened.next():
+                    ids += [n for batch in batches for n in batch.body["id"].tolist()]
+        return ids
+
+    assert with_engine(tmp_path, ids_until_it_fails) == list(range(2000))
