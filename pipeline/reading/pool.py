@@ -7,7 +7,6 @@ so timing cannot change the order.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from itertools import islice
 from typing import Generic
 
@@ -20,6 +19,7 @@ from pipeline.reading.queues import Entry, FileQueue
 from pipeline.reading.requests import Requests
 from pipeline.reading.small_files import MOST_AT_ONCE, SMALL_FILE, Reading, read_small_files
 from pipeline.reading.source import Source
+from pipeline.runtime.errors import Error
 from pipeline.runtime.limits import MIB
 from pipeline.runtime.memory import Allowance
 from pipeline.runtime.resources import Resources
@@ -90,7 +90,8 @@ class ReaderPool(Generic[Entry]):
         self._skimming = skim and may_be_plain
         self._checks_in_place = not needs_bytes and may_be_plain
         self._has_skimmed, self._skims_under_way = False, 0
-        self._scope = resources.tasks.start(partial(all_of, [self._work] * self._size, self._size))
+        self._failure: Error | None = None
+        self._scope = resources.tasks.start(self._run_readers)
 
     @property
     def on_storage(self) -> bool:
@@ -124,6 +125,8 @@ class ReaderPool(Generic[Entry]):
         self._awaited = queue
         self.resume_readers()
         while not (queue.entries if queue else self._untaken):
+            if self._failure:
+                raise self._failure.copy()
             await self._arrival.wait()
         self._awaited = None
 
@@ -148,6 +151,13 @@ class ReaderPool(Generic[Entry]):
 
     def _announce(self, queue: FileQueue[Entry] | None) -> None:
         if queue is self._awaited:
+            self._arrival.notify()
+
+    async def _run_readers(self) -> None:
+        try:
+            await all_of([self._work] * self._size, self._size)
+        except Error as failure:  # the plan's, since a file's goes into its queue
+            self._failure = failure.copy()
             self._arrival.notify()
 
     async def _work(self) -> None:

@@ -1,5 +1,6 @@
 """The short cuts taken on local files, at their real sizes, beside the general way."""
 
+import asyncio
 import os
 import random
 from contextlib import closing
@@ -7,7 +8,8 @@ from contextlib import closing
 import pytest
 
 from pipeline.options.stream import StreamOptions
-from pipeline.runtime.errors import DataLoss, NotFound
+from pipeline.ordering.buffered import BufferedOrder
+from pipeline.runtime.errors import DataLoss, Error, NotFound
 from pipeline.runtime.limits import MIB, Limits
 from pipeline.storage.local import LocalStorage
 from pipeline.streaming.fetch import Fetch
@@ -141,3 +143,11 @@ def test_a_small_file_that_goes_away_fails_the_stream_in_its_place(tmp_path, mon
         return ids
 
     assert with_engine(tmp_path, ids_until_it_fails) == list(range(2000))
+
+
+def test_a_fault_in_choosing_the_next_file_ends_the_stream(tmp_path, monkeypatch):
+    write_ids(tmp_path, [10] * 3)
+    monkeypatch.setattr(BufferedOrder, "file_order", lambda *_: 1 / 0)
+    with pytest.raises(Error) as raised:
+        with_engine(tmp_path, lambda engine: asyncio.wait_for(drain(engine), 60))
+    assert raised.value.code == "internal"
