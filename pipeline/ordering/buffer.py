@@ -10,9 +10,9 @@ from itertools import count
 import numpy as np
 
 from pipeline.native.jit import Ints, Table
-from pipeline.ordering.buffer_kernels import ENTRY, HOLD, SLOT_COLUMNS
-from pipeline.ordering.reference_kernels import ADDRESS, COLUMNS, ROW_BYTES, held_bytes
-from pipeline.ordering.references import relocated
+from pipeline.ordering.buffer_kernels import ENTRY, SLOT_COLUMNS, find_held, move_held
+from pipeline.ordering.reference_kernels import COLUMNS, ROW_BYTES, held_bytes
+from pipeline.ordering.references import claimed_bytes, relocated
 from pipeline.runtime.limits import KIB
 from pipeline.runtime.memory import Allowance, Hold
 
@@ -81,15 +81,20 @@ class ShuffleBuffer:
             if size > 0 and serial not in in_lanes:
                 oldest.append(serial)
                 size -= _weight(hold)
-        if self.capacity:
-            in_oldest = np.isin(self.slots[:, HOLD], oldest, kind="table")
-            staying = np.flatnonzero(in_oldest & (self.slots[:, ADDRESS] != 0))
-            moved, hold = self.copied_out(staying)
-            self.slots[staying, HOLD] = self._add(hold)
-            self.slots[staying, ADDRESS] = moved[:, ADDRESS]
+        if self.capacity and oldest:
+            self._rescue(oldest)
         for serial in oldest:
             self._held -= _weight(self._holds.pop(serial))
         self.holds = tuple(self._holds.values())
+
+    def _rescue(self, serials: list[int]) -> None:
+        """Copy the records that remain in these holds into a new one."""
+        first, rows = serials[0], np.empty(len(self.slots), np.int64)
+        is_swept = np.zeros(serials[-1] - first + 1, np.uint8)
+        is_swept[[serial - first for serial in serials]] = True
+        count, size = find_held(self.slots, first, is_swept, rows)
+        hold, data = claimed_bytes(size, self._memory)
+        move_held(self.slots, rows[:count], self._add(hold), data)
 
 
 def _weight(hold: Hold) -> int:

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from pipeline.native.intrinsics import prefetch
-from pipeline.native.jit import Ints, Table, kernel
+from pipeline.native.foreign import address_of
+from pipeline.native.intrinsics import bytes_at, copy, prefetch
+from pipeline.native.jit import Bytes, Ints, MutableBytes, Table, kernel
 from pipeline.ordering.draw_kernels import draw
-from pipeline.ordering.reference_kernels import COLUMNS, NUMBER, OFFSET, SIZE, copy_row, load_row
+from pipeline.ordering.reference_kernels import (
+    ADDRESS,
+    COLUMNS,
+    NUMBER,
+    OFFSET,
+    SIZE,
+    copy_row,
+    load_row,
+)
 
 # A lane is an open file: its place in the epoch's list, where its next record is looked for, and
 # the references that it is giving out, with their hold's serial number.
@@ -66,3 +75,26 @@ def take_turns(
             counters[LANE] = lane + 1 if lane + 1 < len(lanes) else 0
             counters[TURN_LEFT] = turn_size
     return DONE, given
+
+
+@kernel
+def find_held(slots: Table, first: int, is_swept: Bytes, rows: Ints) -> tuple[int, int]:
+    """The slots with bytes in a swept hold: how many, and their size. Flags start at `first`."""
+    count = size = 0
+    for row in range(len(slots)):
+        serial = slots[row, HOLD] - first
+        if 0 <= serial < len(is_swept) and is_swept[serial] and slots[row, ADDRESS]:
+            rows[count] = row
+            count, size = count + 1, size + slots[row, SIZE]
+    return count, size
+
+
+@kernel
+def move_held(slots: Table, rows: Ints, serial: int, out: MutableBytes) -> None:
+    """Copy these slots' records end to end into another hold."""
+    at = 0
+    for row in rows:
+        size = slots[row, SIZE]
+        copy(out, at, bytes_at(slots[row, ADDRESS], size), 0, size)
+        slots[row, ADDRESS], slots[row, HOLD] = address_of(out) + at, serial
+        at += size

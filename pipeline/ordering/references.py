@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.native.jit import Table
+from pipeline.native.jit import MutableBytes, Table
 from pipeline.ordering import reference_kernels
 from pipeline.ordering.reference_kernels import ADDRESS, COLUMNS
 from pipeline.runtime.errors import Error
@@ -41,15 +41,21 @@ class Fault:
     nbytes: int = KIB
 
 
+def claimed_bytes(size: int, memory: Allowance, more_bytes: int = 0) -> tuple[Hold, MutableBytes]:
+    """They are allocated only once the claim has been granted."""
+    room: list[object] = []
+    hold = memory.hold(size + more_bytes, room)
+    room.append(data := np.empty(size + 1, np.uint8))
+    return hold, data
+
+
 def relocated(references: Table, memory: Allowance, more_bytes: int = 0) -> Hold:
     """Copy held records end to end, and point their references there."""
     rows = np.flatnonzero(references[:, ADDRESS])
     held = references if len(rows) == len(references) else references[rows]
     bounds = np.empty(len(held) + 1, np.int64)
     reference_kernels.measure(held, bounds)
-    room: list[object] = []
-    hold = memory.hold(int(bounds[-1]) + more_bytes, room)
-    room.append(data := np.empty(bounds[-1] + 1, np.uint8))
+    hold, data = claimed_bytes(int(bounds[-1]), memory, more_bytes)
     reference_kernels.gather(held, bounds, data)
     references[rows, ADDRESS] = data.ctypes.data + bounds[:-1]
     return hold
