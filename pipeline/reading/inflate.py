@@ -3,6 +3,7 @@
 import bz2
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -38,6 +39,7 @@ _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 # however a file is read, so the same records survive the same damage.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
+_STRIDE = 4 * READ_UNIT
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "BZIP2": bz2.BZ2Decompressor,
     "ZSTD": zstd.ZstdDecompressor,
@@ -154,26 +156,47 @@ class _Deflate:
     def __init__(self, name: str) -> None:
         self._name = name
         self._member: Any = None
+        self._takes_strides = True
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         pieces: list[bytes] = []
-        for start in range(0, len(data), READ_UNIT):
-            rest, more = data[start : start + READ_UNIT], True
-            while more:
-                if sum(map(len, pieces)) >= max(len(data), READ_UNIT):
-                    yield _joined(pieces), True
-                piece, used, failure = self._step(rest)
-                pieces.append(piece)
-                if failure:
-                    yield _joined(pieces), True
-                    raise _damaged(self._name, failure)
-                rest = rest[used:]
-                more = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
+        enough = max(3 * len(data) // 4, READ_UNIT)
+        at, rest, is_within_unit = 0, data[:0], False
+        while is_within_unit or at < len(data):
+            if sum(map(len, pieces)) >= enough:
+                yield _joined(pieces), True
+            if not is_within_unit:
+                if piece := self._stride(data[at : at + _STRIDE], most=2 * len(data)):
+                    pieces.append(piece)
+                    at += _STRIDE
+                    continue
+                rest, at = data[at : at + READ_UNIT], at + READ_UNIT
+            piece, used, failure = self._step(rest)
+            pieces.append(piece)
+            if failure:
+                yield _joined(pieces), True
+                raise _damaged(self._name, failure)
+            rest = rest[used:]
+            is_within_unit = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
         yield _joined(pieces), False
 
     def finish(self) -> None:
         if self._member:
             raise _truncated(self._name)
+
+    def _stride(self, data: Bytes, most: int) -> bytes | None:
+        """Several units in one call, which takes the GIL less often. It is tried on a copy, so
+        that damage, a member's end or too much output is then met unit by unit."""
+        if not self._takes_strides or not self._member or len(data) < _STRIDE:
+            return None
+        member = self._member.copy()
+        with suppress(_DeflateError):
+            output = member.decompress(data, most)
+            if 0 < len(output) < most and not member.eof:
+                self._member = member
+                return cast(bytes, output)
+        self._takes_strides = False
+        return None
 
     def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
         """Returns the output, the input used, and what is wrong, if anything is."""

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 from pipeline.reading.decoder import open_tfrecord
+from pipeline.reading.inflate import READ_UNIT, BrokenCompression, inflater_for
 from pipeline.reading.items import Chunk, Place
 from pipeline.runtime.errors import TooLarge
-from pipeline.runtime.limits import Limits
+from pipeline.runtime.limits import MIB, Limits
 from pipeline.storage.base import File
 from tests.support.codecs import CODECS, hadoop_snappy, tensorflow_snappy, zstd
 from tests.support.records import COMPRESSORS as RELEASED
@@ -265,3 +266,35 @@ def test_other_things_in_a_shards_place_are_named(stored, said):
     records, [error] = decode(stored)
     assert (records, error["code"], error["offset"]) == ([], "data_loss", 0)
     assert said in error["message"]
+
+
+@pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
+@pytest.mark.parametrize("fault", ["none", "members", "zeros", "cut", "blank", "checksum"])
+def test_long_reads_inflate_to_what_single_units_do(compression, fault):
+    def inflated(stored, size):
+        inflater, data, pieces = inflater_for(compression), np.frombuffer(stored, np.uint8), []
+        try:
+            for at in range(0, len(data), size):
+                inflating = inflater.inflate(data[at : at + size], at + size >= len(data))
+                pieces += (piece.tobytes() for piece, _ in inflating)
+            inflater.finish()
+        except BrokenCompression as damage:
+            return b"".join(pieces), str(damage)
+        return b"".join(pieces), None
+
+    plain = np.random.default_rng(0).integers(0, 16, 3 * MIB, np.uint8).tobytes()
+    if fault == "zeros":
+        plain = plain[:MIB] + bytes(8 * MIB) + plain[MIB:]
+    parts = [plain[:MIB], plain[MIB:]] if fault == "members" else [plain]
+    stored = bytearray(b"".join(map(COMPRESSORS[compression], parts)))
+    if fault == "cut":
+        del stored[900_000:]
+    elif fault == "blank":
+        stored[600_000:700_000] = bytes(100_000)  # which holds a block's header
+    elif fault == "checksum":
+        stored[-1] ^= 1
+    output, damage = inflated(stored, MIB)
+    assert (output, damage) == inflated(stored, READ_UNIT)
+    assert output[:MIB] == plain[:MIB]
+    assert damage or output == plain
+    assert (damage is None) == (fault in ("none", "members", "zeros"))
