@@ -59,7 +59,7 @@ class Feed:
         self._tail: deque[_Kept] = deque()
         self._in_tail = self._steps_cut = self._bytes_cut = 0
         self._steps: dict[State, tuple[_Kept, int]] = {}
-        self._head = start  # where the next block will begin
+        self._head: State | None = start  # where the next block will begin, if one will
         self._is_wanted = False
         self._wanted, self._changed = Signal(), Signal()
         self.failure: Error | None = None
@@ -154,7 +154,8 @@ class Feed:
         self._steps |= {step.before: (kept, index) for index, step in enumerate(block.steps)}
         self._steps_cut += len(block.steps)
         self._bytes_cut += block.nbytes
-        self._head, self.failure = block.steps[-1].after, block.steps[-1].failure
+        last = block.steps[-1]
+        self._head, self.failure = None if last.end else last.after, last.failure
         self._is_wanted = False
         self._retire_blocks()
         self._changed.notify()

@@ -10,6 +10,7 @@ from pipeline.options.stream import StreamOptions
 from pipeline.ordering.steps import Cutter
 from pipeline.runtime.errors import DataLoss, NotFound, ResourceExhausted
 from pipeline.runtime.limits import MIB, Limits
+from pipeline.streaming.feed import Follower
 from tests.support.engine import ID_OPTIONS, drain, ids_of, stream, with_engine
 from tests.support.order import epoch_order
 from tests.support.records import example, flip_bit, write_ids, write_records
@@ -280,3 +281,30 @@ def test_a_resume_past_a_damaged_large_record_is_exact_or_fails(tmp_path):
             await drain(engine, cursor=cursor, **options)
 
     with_engine(tmp_path, run)
+
+
+@pytest.mark.parametrize("records", [40, 4000])
+def test_a_rank_resumed_after_its_last_batch_ends_beside_a_finished_feed(tmp_path, records):
+    write_ids(tmp_path, [records])
+    options = {"world_size": 4, "batch_size": 5}
+
+    async def run(engine):
+        batches, _ = await drain(engine, **options)
+        plan = (
+            other := await engine.open_stream(
+                StreamOptions.read(ID_OPTIONS | options, engine.limits)
+            )
+        ).plan
+        # A member that stays, as a slow rank does, keeps the feed after its last block.
+        stayer = Follower(plan.feed, plan.start, "slow", engine.feeds, engine.resources)
+        while not (await stayer.next_block())[0].steps[-1].is_last:
+            pass
+        other.close()
+        try:
+            resuming = drain(engine, cursor=batches[-1]["cursor"], **options)
+            return await asyncio.wait_for(resuming, 20)
+        finally:
+            stayer.leave()
+
+    batches, end = with_engine(tmp_path, run)
+    assert (batches, end["reason"]) == ([], "exhausted")
