@@ -146,6 +146,7 @@ def main() -> None:
     )
     held_out = recordfeed.torch.Dataset(client, args.eval, num_epochs=1, shuffle=False, **common)
     evaluate(model, held_out, args.classes)
+    dist.barrier()  # a gloo thread that still holds a tensor at exit can abort the process
     dist.destroy_process_group()
 
 

@@ -180,6 +180,7 @@ def main() -> None:
         parser.error("--rows must be a multiple of the number of ranks")
     dist.init_process_group("gloo")
     train(args)
+    dist.barrier()  # a gloo thread that still holds a tensor at exit can abort the process
     dist.destroy_process_group()
 
 
