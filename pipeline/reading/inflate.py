@@ -35,8 +35,8 @@ RELEASED_CODECS = frozenset({"", "GZIP", "ZLIB"})  # all that version 1's cursor
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
-# Reads are multiples of this and a library is fed one at a time. It then sees the same calls
-# however a file is read, so the same records survive the same damage.
+# Reads are multiples of this, and a library meets damage one unit at a time. It then sees the same
+# calls there however a file is read, so the same records survive the same damage.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
 _STRIDE = 4 * READ_UNIT

@@ -80,8 +80,8 @@ class ReaderPool(Generic[Entry]):
         self._large_records = Allowance(
             resources.budget, "this stream's large records", remedy="lower file_parallelism"
         )
-        # A stream may want just one batch, so on a disk this grows only as files are taken.
-        self._most_untaken = max(lanes, 1) if source.storage.is_local else self._size
+        # A stream may want just one batch, so on a disk more are begun only as files are taken.
+        self._first_begun = max(lanes, 1) if source.storage.is_local else self._size
         self._untaken: deque[FileQueue[Entry]] = deque()
         self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
         self._arrival = Signal()
@@ -110,7 +110,6 @@ class ReaderPool(Generic[Entry]):
         queue = self._untaken.popleft()
         queue.taken = True
         self._files_taken += 1
-        self._most_untaken = min(self._most_untaken + 1, self._size)
         return queue
 
     def resume_readers(self) -> None:
@@ -139,7 +138,7 @@ class ReaderPool(Generic[Entry]):
 
     def _has_room(self, queue: FileQueue[Entry] | None) -> bool:
         if queue is None:
-            return len(self._untaken) < self._most_untaken
+            return len(self._untaken) < min(self._first_begun + self._files_taken, self._size)
         if queue.on_demand:
             return queue is self._awaited and not queue.entries
         return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.entries

@@ -290,11 +290,8 @@ def test_a_rank_resumed_after_its_last_batch_ends_beside_a_finished_feed(tmp_pat
 
     async def run(engine):
         batches, _ = await drain(engine, **options)
-        plan = (
-            other := await engine.open_stream(
-                StreamOptions.read(ID_OPTIONS | options, engine.limits)
-            )
-        ).plan
+        other = await engine.open_stream(StreamOptions.read(ID_OPTIONS | options, engine.limits))
+        plan = other.plan
         # A member that stays, as a slow rank does, keeps the feed after its last block.
         stayer = Follower(plan.feed, plan.start, "slow", engine.feeds, engine.resources)
         while not (await stayer.next_block())[0].steps[-1].is_last:
