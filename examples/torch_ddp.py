@@ -12,6 +12,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Left to load itself later, this module keeps the process group, whose threads can abort the exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
@@ -146,7 +149,6 @@ def main() -> None:
     )
     held_out = recordfeed.torch.Dataset(client, args.eval, num_epochs=1, shuffle=False, **common)
     evaluate(model, held_out, args.classes)
-    dist.barrier()  # a gloo thread that still holds a tensor at exit can abort the process
     dist.destroy_process_group()
 
 

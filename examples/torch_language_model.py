@@ -21,6 +21,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+# Left to load itself later, this module keeps the process group, whose threads can abort the exit.
+import torch.distributed.nn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -180,7 +183,6 @@ def main() -> None:
         parser.error("--rows must be a multiple of the number of ranks")
     dist.init_process_group("gloo")
     train(args)
-    dist.barrier()  # a gloo thread that still holds a tensor at exit can abort the process
     dist.destroy_process_group()
 
 

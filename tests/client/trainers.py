@@ -3,6 +3,7 @@
 Starting one takes seconds, so each tries many things, and notes what every rank saw in a file.
 """
 
+import gc
 import json
 import os
 import sys
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # loaded later, it would keep the process group for good
 from torch.utils.data import DataLoader
 
 import recordfeed
 from recordfeed.torch import Dataset, Loader
+from tests.support.gloo import check_that_gloo_has_ended
 from tests.support.manual import run_example
 
 NAME, URL, FOLDER = sys.argv[1], sys.argv[2], Path(sys.argv[3])
@@ -47,6 +50,12 @@ def note_error(case, batches):
 
 def report(rank, name=NAME):
     (FOLDER / f"{name}-{rank}.json").write_text(json.dumps(seen))
+
+
+def leave_group():
+    gc.collect()  # the frameworks' models hold the group, in cycles
+    dist.destroy_process_group()
+    check_that_gloo_has_ended()
 
 
 def with_accelerate():
@@ -128,7 +137,6 @@ def under_torchrun():
     for library in ("accelerate", "transformers"):
         run_example(library, URL)
     report(dist.get_rank())
-    dist.destroy_process_group()
 
 
 def forked_rank(rank, made_before):
@@ -236,3 +244,4 @@ def under_lightning():
 
 if __name__ == "__main__":
     {"torchrun": under_torchrun, "lightning": under_lightning}[NAME]()
+    leave_group()
