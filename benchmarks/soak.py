@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import psutil
 
 import recordfeed
@@ -47,6 +48,7 @@ server.run()
 """
 FEATURES = {"id": "int64", "pad": "string"}
 MEMORY_BEYOND_THE_LIMIT = 500 * 1_000_000
+SECONDS_TO_FINISH = 600  # for the streams that are under way when the time is up
 
 
 class Soak:
@@ -169,6 +171,10 @@ def run(server, root, seconds):
         while not all(each.done() for each in clients):
             peak = {name: max(value, peak[name]) for name, value in level_of(server).items()}
             time.sleep(1)
+            if time.monotonic() > soak.end + SECONDS_TO_FINISH:
+                print("these streams hang:", httpx.get(f"{url}/v1/streams").text)
+                server.kill()  # which frees the clients' threads
+                return False
         for each in clients:
             each.result()
     after = resting_level_of(server, 60)  # long enough to see memory creep back
