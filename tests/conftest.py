@@ -1,12 +1,14 @@
 import json
 import os
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import recordfeed
+from benchmarks.network import private_network
 from pipeline.native.jit import load_kernels
 from tests.support.http import Server
 
@@ -25,6 +27,11 @@ def pytest_sessionstart(session):
     state = tempfile.TemporaryDirectory()
     session.config.add_cleanup(state.cleanup)
     os.environ["XDG_STATE_HOME"] = state.name
+    # The training frameworks' defaults may reach for outside addresses.
+    network = ExitStack()
+    session.config.add_cleanup(network.close)
+    with suppress(OSError):  # without root, the tests that are known to do so skip
+        network.enter_context(private_network())
     load_kernels()
 
 
