@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,16 +41,23 @@ def demo(
         server = start_server(
             settings.model_copy(update={"token": None, "tls_cert": None, "tls_key": None})
         )
-        serving = threading.Thread(target=server.run, daemon=True)
-        serving.start()
-        try:
-            _show(server)
-            if not once:
-                print("Serving until you press Ctrl-C.", flush=True)
-                serving.join()
-        finally:
-            server.should_exit = True
-            serving.join()
+        # Not Thread.join: once a signal has interrupted it, it takes the thread for ended.
+        with ThreadPoolExecutor(1) as thread:
+            serving = thread.submit(server.run)
+            try:
+                _show(server)
+                if not once:
+                    print("Serving until you press Ctrl-C.", flush=True)
+                    serving.result()
+            finally:
+                _stop(server)
+
+
+def _stop(server: Server) -> None:
+    """It takes seconds at most, and an exit under its running event loop could crash."""
+    for impatience in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(impatience, signal.SIG_IGN)
+    server.should_exit = True
 
 
 def _free_port() -> int:
