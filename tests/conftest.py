@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 import recordfeed
 from benchmarks.network import private_network
 from pipeline.native.jit import load_kernels
+from tests.support.forked import session_network
 from tests.support.http import Server
 
 settings.register_profile(
@@ -32,6 +33,7 @@ def pytest_sessionstart(session):
     session.config.add_cleanup(network.close)
     with suppress(OSError):  # without root, the tests that are known to do so skip
         network.enter_context(private_network())
+    session_network()
     load_kernels()
 
 

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import cache
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
@@ -17,12 +18,15 @@ def _network():
     return os.path.realpath("/proc/thread-self/ns/net").rpartition("/")[2]
 
 
-_FIRST_NETWORK = _network()
+@cache
+def session_network():
+    """That of the first call, which the session makes as it starts."""
+    return _network()
 
 
 def can_fork():
     """A fork would be outside a test's private network."""
-    return _network() == _FIRST_NETWORK
+    return _network() == session_network()
 
 
 def _main(arguments, env, cwd, stdout, stderr):
