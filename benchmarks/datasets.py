@@ -10,7 +10,7 @@ from benchmarks.workloads import INT, entry, field, floats, frame, ints
 
 _PREFIX = "user_activity/aggregated_last_30_days/engagement_feature_"
 SMALL_FILES = (1_000, 10_000)
-RECORDS_A_SMALL_FILE = 20
+RECORDS_PER_SMALL_FILE = 20
 
 
 def _long_keys(rng):
@@ -55,7 +55,8 @@ def write_small_files(root, count):
         folder.mkdir(parents=True, exist_ok=True)
         rng = np.random.default_rng(0)
         bodies = [
-            entry("id", ints([n])) + workloads.tabular(rng)[0] for n in range(RECORDS_A_SMALL_FILE)
+            entry("id", ints([n])) + workloads.tabular(rng)[0]
+            for n in range(RECORDS_PER_SMALL_FILE)
         ]
         for index in range(count):
             (folder / f"{index:05d}").write_bytes(

@@ -51,7 +51,7 @@ class LanguageModel(nn.Module):
         return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def seconds_a_step(model, optimizer, batches, steps):
+def seconds_per_step(model, optimizer, batches, steps):
     """The whole step, and the part of it spent inside `next`."""
     for count in (steps // 4, steps):
         torch.cuda.synchronize()
@@ -73,8 +73,8 @@ def waiting(url, label, model, options, steps):
     loader = DataLoader(recordfeed.torch.Dataset(url, **options), batch_size=None)
     held, streamed, in_memory = cycle(list(islice(loader, 50))), [], []
     for _ in range(3):
-        in_memory.append(seconds_a_step(model, optimizer, held, steps))
-        streamed.append(seconds_a_step(model, optimizer, iter(loader), steps))
+        in_memory.append(seconds_per_step(model, optimizer, held, steps))
+        streamed.append(seconds_per_step(model, optimizer, iter(loader), steps))
     (step, fetching), (ideal, _) = np.median(streamed, 0), np.median(in_memory, 0)
     print(
         f"{label}: {1000 * step:.2f} ms a step streamed, {1000 * ideal:.2f} ms from memory, "

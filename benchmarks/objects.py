@@ -41,13 +41,13 @@ def main(data):
         ):
             listed = recordfeed.Client(near.url).files(options["file_pattern"], count=True)
             rounds = [(speed(near, options), speed(far, options)) for _ in range(ROUNDS)]
-    megabytes_a_record = sum(file["size"] for file in listed["files"]) / listed["records"] / 1e6
+    megabytes_per_record = sum(file["size"] for file in listed["files"]) / listed["records"] / 1e6
     columns = list(zip(*rounds, strict=True))
     print(f"| `images` from SeaweedFS | Records/s, median of {ROUNDS} | Range | MB/s |")
     print("| --- | --- | --- | --- |")
     for name, speeds in zip(("Direct", "50 ms added to each request"), columns, strict=True):
         median, spread = statistics.median(speeds), f"{min(speeds):,.0f} to {max(speeds):,.0f}"
-        print(f"| {name} | {median:,.0f} | {spread} | {median * megabytes_a_record:,.0f} |")
+        print(f"| {name} | {median:,.0f} | {spread} | {median * megabytes_per_record:,.0f} |")
     direct, delayed = map(statistics.median, columns)
     print(f"\nWith the delay it keeps {delayed / direct:.0%} of its speed. The goal is 50%.")
 

@@ -17,14 +17,14 @@ import recordfeed
 from benchmarks import datasets, measure
 from benchmarks.datasets import options_of
 from benchmarks.server import ServerProcess
-from pipeline.ordering import cursor_1
-from pipeline.ordering.cursor import Cursors, unwrap
-from pipeline.ordering.global_order import Permuted
-from pipeline.reading.source import Source
-from pipeline.storage.base import File
+from recordfeed_engine.files.reading.source import Source
+from recordfeed_engine.files.storage.base import File
+from recordfeed_engine.order import cursor_1
+from recordfeed_engine.order.cursor import Cursors, unwrap
+from recordfeed_engine.order.global_order import Permuted
 
 MB = 1_000_000
-_SAMPLES_A_SECOND = 200
+_SAMPLES_PER_SECOND = 200
 
 
 def memory_of(server, field):
@@ -32,7 +32,7 @@ def memory_of(server, field):
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) * 1024 / MB
 
 
-def bytes_a_record(root, workload):
+def bytes_per_record(root, workload):
     size = sum(file.stat().st_size for file in Path(root, workload).glob("part-*"))
     return size / datasets.workloads.WORKLOADS[workload][2]
 
@@ -48,7 +48,7 @@ def keys(root):
             for name, runs in rates.items():
                 runs.append(measure.ours(server.url, options_of(root, name), 2))
     for name, runs in rates.items():
-        print(f"{name}: {median(runs) * bytes_a_record(root, name) / MB:.0f} MB/s of records")
+        print(f"{name}: {median(runs) * bytes_per_record(root, name) / MB:.0f} MB/s of records")
 
 
 def _probe(port, seconds):
@@ -114,7 +114,7 @@ def memory(root):
         ("images, buffer of 5,000", "images", {"num_epochs": 2, "file_buffer_size": 5000}),
     ):
         options = options_of(root, workload, **changes)
-        buffer = options.get("file_buffer_size", 10_000) * bytes_a_record(root, workload) / MB
+        buffer = options.get("file_buffer_size", 10_000) * bytes_per_record(root, workload) / MB
         with ServerProcess(root) as server:
             idle, start = memory_of(server, "VmRSS"), time.perf_counter()
             consume(server.url, **options)
@@ -276,7 +276,7 @@ def serial_shares(root):
                 pool.submit(measure.ours, server.url, options_of(root, workload), 7)
                 time.sleep(2)
                 before = sum(process.cpu_times()[:2]), sum(process.threads()[0][1:])
-                flags = f"--gil --nonblocking -r {_SAMPLES_A_SECOND} -d 5 -f raw -p {process.pid}"
+                flags = f"--gil --nonblocking -r {_SAMPLES_PER_SECOND} -d 5 -f raw -p {process.pid}"
                 command = [
                     Path(sys.executable).with_name("py-spy"),
                     "record",
@@ -287,7 +287,7 @@ def serial_shares(root):
                 subprocess.run(command, check=True, capture_output=True)
                 cpu = sum(process.cpu_times()[:2]) - before[0]
                 loop = sum(process.threads()[0][1:]) - before[1]
-            held = sum(int(line.rpartition(" ")[2]) for line in samples) / _SAMPLES_A_SECOND
+            held = sum(int(line.rpartition(" ")[2]) for line in samples) / _SAMPLES_PER_SECOND
         print(f"{workload}: GIL held {held / cpu:.0%}, event loop {loop / cpu:.0%}")
 
 

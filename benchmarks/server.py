@@ -36,7 +36,7 @@ class ServerProcess:
         return self
 
     def _launch(self, arguments):
-        command = [*self._prefix, sys.executable, "-m", "app", *arguments]
+        command = [*self._prefix, sys.executable, "-m", "recordfeed_server", *arguments]
         return subprocess.Popen(command, env=self._env, stderr=self._log)
 
     def kill(self):

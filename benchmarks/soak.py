@@ -24,14 +24,14 @@ import psutil
 
 import recordfeed
 from benchmarks.soak_streams import digests_of, write_kinds
-from pipeline.runtime.limits import Limits
-from pipeline.runtime.machine import usable_cpus
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.machine import usable_cpus
 
 # The real server, which also says how many asyncio tasks it has whenever it is sent a line.
 SERVER = """
 import asyncio, sys, threading
-from app.server import Server
-from app.settings import Settings
+from recordfeed_server.server import Server
+from recordfeed_server.settings import Settings
 
 class Counting(Server):
     async def startup(self, sockets=None):

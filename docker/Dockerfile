@@ -12,7 +12,7 @@ COPY docker/requirements.txt /tmp/
 RUN python3 -m venv /opt/recordfeed \
     && pip install --only-binary :all: --no-deps --requirement /tmp/requirements.txt
 COPY . /source
-RUN pip install --no-deps /source && pip check && python -m pipeline.native.warmup
+RUN pip install --no-deps /source && pip check && python -m recordfeed_engine.core.warmup
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin recordfeed \

@@ -3,7 +3,7 @@ name: recordfeed
 
 services:
   recordfeed:
-    image: recordfeed:0.1.0
+    image: recordfeed:0.2.0
     build:
       context: ..
       dockerfile: docker/Dockerfile

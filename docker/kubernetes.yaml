@@ -30,7 +30,7 @@ spec:
             matchLabels: {app: recordfeed}
       containers:
         - name: recordfeed
-          image: recordfeed:0.1.0
+          image: recordfeed:0.2.0
           ports:
             - {name: http, containerPort: 8000}
           env:

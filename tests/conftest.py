@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import recordfeed
 from benchmarks.network import private_network
-from pipeline.native.jit import load_kernels
+from recordfeed_engine.core.kernel_cache import load_kernels
 from tests.support.forked import session_network
 from tests.support.http import Server
 

@@ -31,7 +31,8 @@ def imports_of(folder):
 
 
 def test_the_pipeline_knows_nothing_of_the_web_layer_or_of_frameworks():
-    forbidden = {"app", "recordfeed", "fastapi", "starlette", "uvicorn", "tensorflow", "torch"}
+    forbidden = {"recordfeed", "recordfeed_server", "fastapi", "starlette", "uvicorn"}
+    forbidden |= {"tensorflow", "torch"}
     assert not {module for _, module in imports_of("pipeline")} & forbidden
 
 
@@ -79,13 +80,14 @@ def test_the_clients_wheel_holds_only_the_client(tmp_path):
 def test_the_servers_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     installed = tmp_path / "installed"
     shutil.unpack_archive(wheel_of(PROJECT, tmp_path), installed, "zip")
-    assert (installed / "app/static/index.html").exists()
+    assert (installed / "recordfeed_server/static/index.html").exists()
+    assert all(path.name.startswith("recordfeed") for path in installed.iterdir())
     # -S leaves out the checkout, which an editable install puts on the path.
     env = {
         "PYTHONPATH": os.pathsep.join([str(installed), *site.getsitepackages()]),
         "RECORDFEED_CACHE_DIR": str(tmp_path / "cache"),
     }
-    command = [sys.executable, "-S", "-m", "app", "demo", "--once", "--port", "0"]
+    command = [sys.executable, "-S", "-m", "recordfeed_server", "demo", "--once", "--port", "0"]
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert "Streamed 2,000 records in 8 batches" in result.stdout, result.stderr
     assert "compiling the kernels" in result.stderr

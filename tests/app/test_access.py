@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 import recordfeed
-from app.settings import Settings
+from recordfeed_server.settings import Settings
 from tests.support.http import Server, error_of
 from tests.support.records import write_ids
 
@@ -55,7 +55,7 @@ def test_the_client_sends_its_token(guarded, transport):
 
 
 def test_another_address_needs_a_token_or_no_auth(tmp_path):
-    command = [sys.executable, "-m", "app", "serve", tmp_path, "--host", "0.0.0.0"]
+    command = [sys.executable, "-m", "recordfeed_server", "serve", tmp_path, "--host", "0.0.0.0"]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert refused.returncode == 2 and "RECORDFEED_TOKEN, or pass --no-auth" in refused.stderr
     assert Settings(host="0.0.0.0", no_auth=True).token is None

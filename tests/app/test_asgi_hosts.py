@@ -30,7 +30,13 @@ def data(server):
 def stock(server, tmp_path_factory):
     """As behind a proxy that takes the prefix /feed off."""
     log = tmp_path_factory.mktemp("stock") / "log"
-    command = [sys.executable, "-m", "uvicorn", "--factory", "app.application:Application"]
+    command = [
+        sys.executable,
+        "-m",
+        "uvicorn",
+        "--factory",
+        "recordfeed_server.application:Application",
+    ]
     env = os.environ | {"RECORDFEED_ROOT": str(server.root), "RECORDFEED_TOKEN": TOKEN}
     with socket.create_server(("127.0.0.1", 0)) as listener, log.open("w") as output:
         command += ["--fd", str(listener.fileno()), "--root-path", "/feed", "--no-access-log"]

@@ -17,7 +17,7 @@ from tests.support.reference import PROJECT
 @pytest.mark.parametrize("stop, status", [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_signals_end_its_streams_in_order_and_remove_the_sample(stop, status, tmp_path):
     demo = subprocess.Popen(
-        [sys.executable, "-m", "app", "demo", "--port", "0"],
+        [sys.executable, "-m", "recordfeed_server", "demo", "--port", "0"],
         cwd=PROJECT,
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stdout=subprocess.PIPE,

@@ -19,8 +19,8 @@ import pytest
 from websockets.frames import Frame, Opcode
 
 import recordfeed
-from app.server import Server
-from app.settings import Settings
+from recordfeed_server.server import Server
+from recordfeed_server.settings import Settings
 from tests.support.http import eventually, stalled
 from tests.support.records import flip_bit, write_ids
 
@@ -37,7 +37,7 @@ def url(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gc, "collect", lambda: 0)
         patch.setattr(gc, "freeze", lambda: None)
-        patch.setattr("app.server.keep_freed_memory", lambda: None)
+        patch.setattr("recordfeed_server.server.keep_freed_memory", lambda: None)
         server = Server(Settings(root=str(root), port=0))
         thread = threading.Thread(target=server.run)
         thread.start()

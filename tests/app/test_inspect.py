@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from app.inspection.report import Request, report_on
-from app.inspection.snippet import snippet
-from app.inspection.tables import sections
-from app.offline import _root_of
-from pipeline.runtime.errors import InvalidArgument
+from recordfeed_engine.core.errors import InvalidArgument
+from recordfeed_server.inspection.report import Request, report_on
+from recordfeed_server.inspection.snippet import snippet
+from recordfeed_server.inspection.tables import sections
+from recordfeed_server.offline import _root_of
 from tests.support.engine import with_engine
 from tests.support.forked import Fork, run_command
 from tests.support.http import Server

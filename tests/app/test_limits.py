@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import recordfeed
-from pipeline.runtime.limits import Limits
+from recordfeed_engine.core.limits import Limits
 from tests.support.http import Server, error_of, eventually
 from tests.support.records import example, frame, header_declaring, write_ids, write_records
 

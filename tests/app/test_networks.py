@@ -11,11 +11,11 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from app import server as server_module
-from app.cli import cli
-from app.settings import Settings
-from pipeline.runtime.limits import GIB, MIB
-from pipeline.runtime.machine import usable_memory
+from recordfeed_engine.core.limits import GIB, MIB
+from recordfeed_engine.core.machine import usable_memory
+from recordfeed_server import server as server_module
+from recordfeed_server.cli import cli
+from recordfeed_server.settings import Settings
 from tests.support.http import error_of, ids_in, stalled
 from tests.support.network import isolated, require
 from tests.support.records import write_ids
@@ -109,7 +109,7 @@ def test_a_containers_memory_is_found(tmp_path, membership, files, expected):
     [(None, 4 * GIB), (64 * GIB, 4 * GIB), (2 * GIB, 1536 * MIB), (512 * MIB, 128 * MIB)],
 )
 def test_the_default_limit_fits_the_container(monkeypatch, allowed, limit):
-    monkeypatch.setattr("app.settings.usable_memory", lambda: allowed)
+    monkeypatch.setattr("recordfeed_server.settings.usable_memory", lambda: allowed)
     assert Settings().memory_limit == limit and "memory_limit" not in Settings().model_fields_set
     assert Settings(memory_limit="8GiB").memory_limit == 8 * GIB
 
@@ -134,7 +134,7 @@ def test_keepalive_is_set_under_macos_name_too(monkeypatch):
 
 @pytest.mark.parametrize("command", ["up", "status", "down"])
 def test_without_ray_a_cluster_command_still_has_its_help(monkeypatch, command):
-    monkeypatch.setattr("app.commands.cluster.find_spec", lambda _: None)
+    monkeypatch.setattr("recordfeed_server.commands.cluster.find_spec", lambda _: None)
     assert "--address" in CliRunner().invoke(cli, ["cluster", command, "--help"]).output
     assert "`ray` extra" in CliRunner().invoke(cli, ["cluster", command]).exception.message
 

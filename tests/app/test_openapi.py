@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 from tests.support.records import example, flip_bit, write_ids, write_records
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 from tests.support.network import isolated
 from tests.support.records import example, write_records

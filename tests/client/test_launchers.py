@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import recordfeed
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 from tests.support.network import isolated
 from tests.support.records import write_ids

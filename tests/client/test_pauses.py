@@ -13,8 +13,8 @@ from tests.support.records import write_ids
 # The real server, on a loop whose clock goes forward five minutes for each line that it is sent.
 SERVER_WITH_A_CLOCK = """
 import asyncio, sys, threading
-from app.server import Server
-from app.settings import Settings
+from recordfeed_server.server import Server
+from recordfeed_server.settings import Settings
 
 class Loop(asyncio.SelectorEventLoop):
     skipped = 0

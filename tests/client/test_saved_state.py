@@ -3,7 +3,7 @@ import json
 import pytest
 
 import recordfeed
-from tests.pipeline.test_resume import PINNED_CURSOR, PINNED_OPTIONS
+from tests.pipeline.order.test_resume import PINNED_CURSOR, PINNED_OPTIONS
 from tests.support.http import Server
 from tests.support.order import epoch_order
 from tests.support.records import write_ids

@@ -134,17 +134,17 @@ def test_no_framework_is_imported_unasked(server, options):
     run(f"""
 import sys, recordfeed
 assert len(list(recordfeed.Client({server.url!r}).stream(**{options!r}))) == 26
-assert not {{"torch", "tensorflow", "numba", "pipeline"}} & sys.modules.keys()
-import app.cli, app.application
+assert not {{"torch", "tensorflow", "numba", "recordfeed_engine"}} & sys.modules.keys()
+import recordfeed_server.cli, recordfeed_server.application
 assert not {{"torch", "tensorflow"}} & sys.modules.keys()
 """)
 
 
 OURS = """
 import recordfeed
-from pipeline.runtime.limits import Limits
-from pipeline.native.jit import load_kernels
-from pipeline.ops.parse import run_parse
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.kernel_cache import load_kernels
+from recordfeed_engine.formats.ops.parse import run_parse
 load_kernels()
 """
 THEIRS = "import tensorflow as tf\n"

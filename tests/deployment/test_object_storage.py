@@ -12,7 +12,7 @@ import pytest
 import recordfeed
 from benchmarks.network import Proxy
 from benchmarks.seaweed import Seaweed
-from pipeline.reading.items import HEAD_BYTES
+from recordfeed_engine.files.reading.items import HEAD_BYTES
 from tests.support import engine
 from tests.support.http import Server, eventually
 from tests.support.network import isolated, require
@@ -216,7 +216,7 @@ def test_a_gs_root_is_read_through_the_xml_api(store, upload):
 
 
 def test_a_wrong_key_stops_the_start_with_its_cause(store):
-    command = [sys.executable, "-m", "app", "serve", "s3://bucket", "--port", "0"]
+    command = [sys.executable, "-m", "recordfeed_server", "serve", "s3://bucket", "--port", "0"]
     env = os.environ | store.env() | {"AWS_SECRET_ACCESS_KEY": "wrong"}
     ended = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 2 and "Traceback" not in ended.stderr

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 import recordfeed
-from app.server import Server as ServerInProcess
-from app.settings import Settings
-from pipeline.streaming.job import Job
+from recordfeed_engine.stream.job import Job
+from recordfeed_server.server import Server as ServerInProcess
+from recordfeed_server.settings import Settings
 from tests.support.http import Server, eventually
 from tests.support.metrics import scrape
 from tests.support.records import flip_bit, write_ids

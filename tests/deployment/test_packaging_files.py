@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from pipeline.native.jit import CACHE_FOLDER
+from recordfeed_engine.core.kernel_cache import CACHE_FOLDER
 from tests.support.http import Server
 from tests.support.network import require
 from tests.support.records import write_ids

@@ -74,7 +74,7 @@ class Cluster:
 
     def run(self, *arguments, status=0, cwd=None):
         ended = subprocess.run(
-            [sys.executable, "-m", "app", "cluster", *map(str, arguments)],
+            [sys.executable, "-m", "recordfeed_server", "cluster", *map(str, arguments)],
             env=self._env | {"RECORDFEED_TOKEN": TOKEN},
             cwd=cwd,
             capture_output=True,

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import recordfeed
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 
 torch = pytest.importorskip("torch")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import recordfeed
-from app.sample_data import write_sample
+from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -7,7 +7,8 @@ from collections import Counter
 
 import psutil
 
-from pipeline.native.jit import BOUNDS_CHECKED, load_kernels
+from recordfeed_engine.core.kernel_cache import load_kernels
+from recordfeed_engine.core.native.jit import BOUNDS_CHECKED
 from tests.fuzz import examples, framing, images
 
 TARGETS = {"framing": framing.one_round, "examples": examples.one_round, "images": images.one_round}

@@ -10,13 +10,13 @@ from itertools import pairwise
 
 from google.protobuf.message import DecodeError
 
-from pipeline.options.features import FeatureOptions, columns_of
-from pipeline.parsing.parser import ExampleParser
-from pipeline.runtime.errors import DataLoss, InvalidArgument
-from pipeline.runtime.limits import Limits
-from pipeline.tensors import protos
-from pipeline.tensors.records import Records, Unparsable
-from pipeline.tensors.types import Padded, Ragged, Sparse, Strings
+from recordfeed_engine.batch.parsing.parser import ExampleParser
+from recordfeed_engine.core.errors import DataLoss, InvalidArgument
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.tensors import protobuf_messages
+from recordfeed_engine.core.tensors.records import Records, Unparsable
+from recordfeed_engine.core.tensors.types import Padded, Ragged, Sparse, Strings
+from recordfeed_engine.options.features import FeatureOptions, columns_of
 from tests.fuzz.mutation import mutated
 from tests.support.records import varint
 
@@ -154,7 +154,9 @@ def _check(parser, features, lists, records):
     for index, record in enumerate(records):
         fault = faults.get(index)
         try:
-            message = (protos.SequenceExample if lists else protos.Example).FromString(record)
+            message = (
+                protobuf_messages.SequenceExample if lists else protobuf_messages.Example
+            ).FromString(record)
         except DecodeError:
             assert fault is None or isinstance(fault, DataLoss), index
             yield "malformed, refused" if fault else "malformed where nothing is read"

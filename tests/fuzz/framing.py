@@ -4,11 +4,11 @@ import zlib
 
 import numpy as np
 
-from pipeline.reading.decoder import open_tfrecord
-from pipeline.reading.items import Chunk, Place
-from pipeline.runtime.errors import DataLoss, InvalidArgument, TooLarge
-from pipeline.runtime.limits import Limits
-from pipeline.storage.base import File
+from recordfeed_engine.core.errors import DataLoss, InvalidArgument, TooLarge
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.files.reading.decoder import open_tfrecord
+from recordfeed_engine.files.reading.items import Chunk, Place
+from recordfeed_engine.files.storage.base import File
 from tests.fuzz.mutation import mutated
 from tests.support.records import frame, header_declaring
 

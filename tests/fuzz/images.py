@@ -8,9 +8,9 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from pipeline.runtime.errors import InvalidArgument
-from pipeline.runtime.limits import Limits
-from pipeline.tensors.records import Records, Unparsable
+from recordfeed_engine.core.errors import InvalidArgument
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.tensors.records import Records, Unparsable
 from tests.fuzz.mutation import mutated
 from tests.support import pictures
 from tests.support.pictures import KINDS, array_of, opened, png_chunk

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.messages.json_format import tensors_json
-from pipeline.reading.kernels import checksum
-from pipeline.tensors.types import Strings
+from recordfeed_engine.batch.messages.json_format import tensors_json
+from recordfeed_engine.core.tensors.types import Strings
+from recordfeed_engine.files.reading.kernels import checksum
 from tests.support.engine import ids_of, stream
 from tests.support.order import epoch_order
 from tests.support.pictures import decoded, saved

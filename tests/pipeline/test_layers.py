@@ -5,6 +5,7 @@ import re
 
 from tests.support.reference import PROJECT
 
+ENGINE = PROJECT / "pipeline/recordfeed_engine"
 ARCHITECTURE = (PROJECT / "docs/architecture.md").read_text()
 LAYERS = re.findall(
     r"^\| `(\w+)(?:/|\.py)` \|", ARCHITECTURE.partition("## Layers")[2].partition("\n## ")[0], re.M
@@ -13,8 +14,8 @@ LAYERS = re.findall(
 
 def imports_of(layer):
     for file in [
-        *(PROJECT / "pipeline" / layer).rglob("*.py"),
-        *PROJECT.glob(f"pipeline/{layer}.py"),
+        *(ENGINE / layer).rglob("*.py"),
+        *ENGINE.glob(f"{layer}.py"),
     ]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom):
@@ -25,20 +26,28 @@ def imports_of(layer):
 
 
 def test_every_folder_is_a_layer():
-    found = {
-        path.stem for path in (PROJECT / "pipeline").iterdir() if not path.name.startswith("_")
-    }
+    found = {path.stem for path in ENGINE.iterdir() if not path.name.startswith("_")}
     assert found == set(LAYERS)
 
 
 def test_no_layer_imports_a_later_one():
     for place, layer in enumerate(LAYERS):
-        used = {name.split(".")[1] for name in imports_of(layer) if name.startswith("pipeline.")}
+        used = {name.split(".")[1] for name in imports_of(layer) if name.startswith(ENGINE.name)}
         assert used <= set(LAYERS[: place + 1]), layer
 
 
 def test_orders_do_no_io():
-    forbidden = ("anyio", "asyncio", "os", "pipeline.storage", "pipeline.reading.pool")
-    forbidden += ("pipeline.reading.source", "pipeline.runtime.resources", "pipeline.runtime.tasks")
-    names = [f"{name}." for name in imports_of("ordering")]
+    forbidden = (
+        "anyio",
+        "asyncio",
+        "os",
+        "recordfeed_engine.files.storage",
+        "recordfeed_engine.files.reading.pool",
+    )
+    forbidden += (
+        "recordfeed_engine.files.reading.source",
+        "recordfeed_engine.core.resources",
+        "recordfeed_engine.core.tasks",
+    )
+    names = [f"{name}." for name in imports_of("order")]
     assert not [name for name in names if name.startswith(tuple(f"{each}." for each in forbidden))]

@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager
 
 import httpx
 
-from app.application import Application
-from app.settings import Settings
+from recordfeed_server.application import Application
+from recordfeed_server.settings import Settings
 
 
 @asynccontextmanager

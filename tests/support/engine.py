@@ -4,9 +4,9 @@ import asyncio
 import random
 from contextlib import closing
 
-from pipeline.engine import Engine
-from pipeline.options.stream import StreamOptions
-from pipeline.runtime.limits import Limits
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.engine import Engine
+from recordfeed_engine.options.stream import StreamOptions
 
 ID_OPTIONS = {"file_pattern": ".", "num_epochs": 1, "features": {"id": "int64"}}
 

@@ -30,7 +30,7 @@ def can_fork():
 
 
 def _main(arguments, env, cwd, stdout, stderr):
-    from app.cli import main
+    from recordfeed_server.cli import main
 
     os.environ.clear()
     os.environ.update(env)

@@ -7,10 +7,10 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from pipeline.options.features import FeatureOptions, columns_of
-from pipeline.parsing.parser import ExampleParser
-from pipeline.runtime.limits import Limits
-from pipeline.tensors.records import Records
+from recordfeed_engine.batch.parsing.parser import ExampleParser
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.tensors.records import Records
+from recordfeed_engine.options.features import FeatureOptions, columns_of
 from tests.support.records import example
 
 # Each is a Pillow mode, a format and its options.

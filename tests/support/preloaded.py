@@ -2,8 +2,8 @@
 
 import importlib
 
-from pipeline.native.jit import load_kernels
+from recordfeed_engine.core.kernel_cache import load_kernels
 
-for module in ("app.cli", "app.server"):
+for module in ("recordfeed_server.cli", "recordfeed_server.server"):
     importlib.import_module(module)
 load_kernels()

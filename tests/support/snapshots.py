@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.messages.json_format import JsonFormat
-from pipeline.options.stream import StreamOptions
-from pipeline.saving.options import WriteOptions
-from pipeline.saving.writer import Writer
+from recordfeed_engine.batch.messages.json_format import JsonFormat
+from recordfeed_engine.options.stream import StreamOptions
+from recordfeed_engine.stream.saving.options import WriteOptions
+from recordfeed_engine.stream.saving.writer import Writer
 from tests.support.engine import with_engine
 from tests.support.records import example, write_records
 

@@ -15,9 +15,9 @@ from unittest import mock
 from urllib.parse import parse_qs, unquote, urlsplit
 from xml.sax.saxutils import escape
 
-from pipeline.engine import Engine
-from pipeline.runtime.errors import Error
-from pipeline.runtime.limits import Limits
+from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.engine import Engine
 from tests.support.engine import drain, ids_of
 
 _DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -147,7 +147,7 @@ def outcome(root, env, absent=(), **options):
     others = {name: value for name, value in os.environ.items() if not name.startswith(stores)}
     with (
         mock.patch.dict(os.environ, others | env, clear=True),
-        mock.patch.dict("pipeline.storage.objects._RETRIES", max_retries=0),
+        mock.patch.dict("recordfeed_engine.files.storage.objects._RETRIES", max_retries=0),
     ):
         hidden = {name: sys.modules.pop(name, None) for name in absent}
         sys.modules.update(dict.fromkeys(absent))

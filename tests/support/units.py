@@ -12,7 +12,7 @@ from tests.support.order import epoch_order, global_order, permuted
 from tests.support.records import example, write_records
 
 BUFFER_OPTIONS = ("file_random_seed", "file_buffer_size", "file_parallelism", "shuffle")
-TOKENS_A_RECORD = 100_000  # token t of record r has the value r * TOKENS_A_RECORD + t
+TOKENS_PER_RECORD = 100_000  # token t of record r has the value r * TOKENS_PER_RECORD + t
 
 
 class Record(NamedTuple):
@@ -32,7 +32,7 @@ def write_source(folder, files, first_id=0, compression=""):
     for number, lengths in enumerate(files):
         written.append([Record(next(ids), length) for length in lengths])
         examples = [
-            example(id=[n], tokens=[n * TOKENS_A_RECORD + t for t in range(length)] or None)
+            example(id=[n], tokens=[n * TOKENS_PER_RECORD + t for t in range(length)] or None)
             for n, length in written[-1]
         ]
         write_records(folder / f"part-{number:05d}", examples, compression)
@@ -194,7 +194,7 @@ def packed_row(unit, pack):
     columns = [[], [], [], []]
     for segment, (record, first, length) in enumerate(unit, 1):
         for position, token in enumerate(range(first, first + length)):
-            value = record.id * TOKENS_A_RECORD + token
+            value = record.id * TOKENS_PER_RECORD + token
             values = (
                 value if token < record.length else pack["eos"]["tokens"],
                 record.id,

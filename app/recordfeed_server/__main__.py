@@ -1,0 +1,3 @@
+from recordfeed_server.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""Liveness and readiness."""
+
+from fastapi import APIRouter, Request
+from starlette.responses import Response
+
+from recordfeed_engine.core.errors import Unavailable
+from recordfeed_server.requests import engine_of
+from recordfeed_server.responses import error_response, json_response
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz")
+async def healthz() -> Response:
+    """The process is alive."""
+    return json_response({"status": "ok"})
+
+
+@router.get("/readyz")
+async def readyz(request: Request) -> Response:
+    """The kernels are compiled, and the server is not shutting down."""
+    if engine_of(request).stopping:
+        return error_response(Unavailable("the server is shutting down"))
+    if obstacle := request.app.startup.obstacle:
+        return error_response(Unavailable(obstacle.message))
+    return json_response({"status": "ready"})

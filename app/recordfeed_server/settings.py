@@ -1,0 +1,85 @@
+"""How a server is set up. Each setting is a flag and a `RECORDFEED_` variable."""
+
+import hashlib
+import ipaddress
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ByteSize, Field, FilePath, SecretStr, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from recordfeed_engine.core.limits import MIB, Limits
+from recordfeed_engine.core.machine import usable_memory
+
+_BESIDE_THE_LIMIT = 512 * MIB  # for the process itself
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
+
+
+def default_state_folder() -> Path:
+    states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(os.path.realpath(Path(states, "recordfeed")))
+
+
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(
+        env_prefix="RECORDFEED_", env_ignore_empty=True, hide_input_in_errors=True
+    )
+
+    root: str = Field(default=".", description="A folder or object-store URL. It is only read.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="0 picks a free port.")
+    state_dir: str | None = Field(
+        default=None,
+        description="Where snapshots and indexes are kept. By default, in ~/.local/state.",
+    )
+    threads: int | None = Field(
+        default=None, gt=0, description="Worker threads. By default, the CPUs that may be used."
+    )
+    follow_symlinks: bool = Field(default=False, description="Follow links that leave ROOT.")
+    token: SecretStr | None = None  # no flag, since command lines are visible to other users
+    no_auth: bool = Field(default=False, description="Listen beyond loopback without a token.")
+    tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
+    tls_key: FilePath | None = Field(default=None, description="Its key, if in a separate file.")
+    log_format: Literal["text", "json"] = Field(default="text", description="`text` or `json`.")
+
+    def model_post_init(self, _: object) -> None:
+        if "memory_limit" not in self.model_fields_set and (allowed := usable_memory()):
+            fitting = max(allowed - _BESIDE_THE_LIMIT, allowed // 4)
+            self.memory_limit = ByteSize(min(self.memory_limit, fitting))
+            self.model_fields_set.remove("memory_limit")  # each node of a cluster finds its own
+
+    def state_folder(self) -> Path | None:
+        """None if the default one would lie under ROOT."""
+        if self.state_dir:
+            return Path(os.path.abspath(os.path.expanduser(self.state_dir)))
+        root = self.root.rstrip("/") if "://" in self.root else os.path.realpath(self.root)
+        # One for each ROOT, so that a server never shows what was made of another's data.
+        own = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+        folder = default_state_folder() / own
+        return None if folder.is_relative_to(root) else folder
+
+    def index_folder(self) -> Path | None:
+        """By default one for all ROOTs, since an index belongs to its file, however it is found."""
+        state = self.state_folder()
+        return state and (state if self.state_dir else state.parent) / "index"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.token is not None and not self.token.get_secret_value().strip():
+            raise ValueError("RECORDFEED_TOKEN is blank")
+        if not (self.token or self.no_auth or is_loopback(self.host)):
+            raise ValueError(
+                f"anyone who can reach {self.host} could read the data: "
+                "set RECORDFEED_TOKEN, or pass --no-auth"
+            )
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        return self

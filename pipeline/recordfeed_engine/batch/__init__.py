@@ -1,0 +1,1 @@
+"""From serialized records to a finished message: selecting, parsing, decoding and encoding."""

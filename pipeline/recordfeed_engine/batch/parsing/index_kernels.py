@@ -1,0 +1,140 @@
+"""Finds each wanted feature in each record, whatever the order and length of the keys."""
+
+from __future__ import annotations
+
+from recordfeed_engine.batch.parsing.protobuf_kernels import (
+    BAD,
+    FIELD_1,
+    FIELD_2,
+    MISSING,
+    cell_of,
+    field,
+    first_bytes,
+)
+from recordfeed_engine.core.native.intrinsics import (
+    load8,
+    load64,
+    prefetch,
+    shift_right,
+    signed,
+    wrapping_multiply,
+)
+from recordfeed_engine.core.native.jit import Bytes, Ints, Table, inline, kernel
+
+# A bucket of the key table. LABEL is the key's size, doubled, plus 1 for a feature list.
+HASH, LABEL, TEXT, KEY, BUCKET_COLUMNS = range(5)
+_SPREAD = signed(0x9E3779B97F4A7C15)
+
+
+@inline
+def _hash(data: Bytes, at: int, size: int) -> int:
+    """For up to eight bytes it is the text itself, which then needs no comparing."""
+    if size <= 8:
+        return first_bytes(load64(data, at), size) if size else 0
+    mixed = 0
+    for word in range(at, at + size - 8, 8):
+        mixed = wrapping_multiply(mixed ^ load64(data, word), _SPREAD)
+        mixed ^= shift_right(mixed, 32)
+    return mixed ^ load64(data, at + size - 8)
+
+
+@inline
+def _same_text(data: Bytes, at: int, texts: Bytes, text: int, size: int) -> bool:
+    """Given equal hashes, the last word is equal if those before it are."""
+    difference = 0
+    for word in range(0, size - 8, 8):
+        difference |= load64(data, at + word) ^ load64(texts, text + word)
+    return difference == 0
+
+
+@inline
+def _bucket(buckets: Table, texts: Bytes, data: Bytes, at: int, size: int, is_list: int) -> int:
+    """The bucket that holds this key, or the empty one where it would go."""
+    hashed = _hash(data, at, size)
+    spread = wrapping_multiply(hashed ^ shift_right(hashed, 29), _SPREAD)
+    bucket = shift_right(spread, 40) & (len(buckets) - 1)
+    while buckets[bucket, KEY] != MISSING and not (
+        buckets[bucket, HASH] == hashed
+        and buckets[bucket, LABEL] == 2 * size + is_list
+        and _same_text(data, at, texts, buckets[bucket, TEXT], size)
+    ):
+        bucket = (bucket + 1) & (len(buckets) - 1)
+    return bucket
+
+
+@kernel
+def insert_keys(buckets: Table, texts: Bytes, bounds: Ints, is_list: Ints) -> None:
+    for key in range(len(is_list)):
+        at, size = bounds[key], bounds[key + 1] - bounds[key]
+        bucket = _bucket(buckets, texts, texts, at, size, is_list[key])
+        buckets[bucket, HASH] = _hash(texts, at, size)
+        buckets[bucket, LABEL] = 2 * size + is_list[key]
+        buckets[bucket, TEXT], buckets[bucket, KEY] = at, key
+
+
+@inline
+def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
+    """Where a map entry's key starts and ends, where its value starts, and its end or BAD."""
+    word = load64(data, at)
+    size, key_end = (word >> 8) & 0xFF, at + 4 + ((word >> 24) & 0xFF)
+    stop = at + 2 + size
+    if (  # most entries are short enough for all three lengths to be single bytes
+        word & 0x80FF80FF == FIELD_1 | FIELD_1 << 16
+        and key_end + 2 <= stop <= end
+        and load64(data, key_end) & 0xFFFF == FIELD_2 | (stop - key_end - 2) << 8
+    ):
+        return at + 4, key_end, key_end + 2, stop
+    entry, stop = field(data, at, end, FIELD_1)
+    if stop == BAD:
+        return at, at, at, BAD
+    key, key_end = field(data, entry, stop, FIELD_1)
+    if key_end == BAD:  # an empty key may be left out
+        key = key_end = entry
+    if key_end == stop:  # and so may an empty value
+        return key, key_end, stop, stop
+    value, value_end = field(data, key_end, stop, FIELD_2)
+    return key, key_end, value, stop if value_end == stop else BAD
+
+
+@inline
+def _index_map(
+    data: Bytes, at: int, end: int, is_list: int, buckets: Table, texts: Bytes, cells: Ints
+) -> int:
+    """Returns 1 if some key is not in the table, BAD for an unusual entry, or else 0."""
+    strangers = 0
+    while at < end:
+        key, key_end, value, at = _entry(data, at, end)
+        if at == BAD:
+            return BAD
+        wanted = buckets[_bucket(buckets, texts, data, key, key_end - key, is_list), KEY]
+        if wanted == MISSING:
+            strangers = 1
+        else:
+            cells[wanted] = cell_of(value, at)  # as in protobuf, the last entry wins
+    return strangers
+
+
+@kernel
+def index_records(
+    data: Bytes, bounds: Ints, buckets: Table, texts: Bytes, lists: bool, cells: Table, notes: Ints
+) -> int:
+    """Fill a row of `cells` for each record, and return how many records are BAD.
+
+    A record's note is BAD, 1 if it has keys that were not asked for, or 0.
+    """
+    bad = 0
+    for record in range(len(notes)):
+        prefetch(data, bounds[record + 1], min(bounds[record + 1] - bounds[record], 1024))
+        for key in range(cells.shape[1]):
+            cells[record, key] = MISSING
+        at, end, note = bounds[record], bounds[record + 1], 0
+        while at < end and note != BAD:
+            is_list = int(load8(data, at) == FIELD_2)
+            start, at = field(data, at, end, FIELD_2 if is_list else FIELD_1)
+            if at == BAD:
+                note = BAD
+            elif lists or not is_list:
+                note = _index_map(data, start, at, is_list, buckets, texts, cells[record]) or note
+        notes[record] = note
+        bad += note == BAD
+    return bad

@@ -1,0 +1,171 @@
+"""Counts what records hold, key by key, at the speed of the parser's kernels."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from recordfeed_engine.batch.parsing.columns import KIND_TAGS
+from recordfeed_engine.batch.parsing.index import KeyIndex, entries_of, read_message
+from recordfeed_engine.batch.parsing.protobuf_kernels import BAD
+from recordfeed_engine.catalog.survey import census_kernels
+from recordfeed_engine.catalog.survey.census_kernels import KINDS, MAX_LEN, MIN_LEN, TALLY_COLUMNS
+from recordfeed_engine.catalog.survey.specless import read_example
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.core.tensors.dtypes import DType, dtype_named
+from recordfeed_engine.core.tensors.records import Records
+
+_MOST_CELLS = 1 << 20
+_UNSET = np.iinfo(np.int64).max
+_COMBINING: list[tuple[slice, np.ufunc]] = [
+    (slice(MIN_LEN), np.add),
+    (slice(MIN_LEN, MAX_LEN), np.minimum),
+    (slice(MAX_LEN, KINDS), np.maximum),
+    (slice(KINDS, None), np.bitwise_or),
+]
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One key's values. The lengths of a feature list are those of its steps."""
+
+    key: bytes
+    is_list: bool
+    dtypes: list[str]
+    present: int
+    values: int
+    lengths: tuple[int, int]
+    steps: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return self.key.decode(errors="backslashreplace")
+
+    def statistics(self) -> dict[str, Any]:
+        steps = {"min_steps": self.steps[0], "max_steps": self.steps[1]} if self.is_list else {}
+        counts = {"dtypes": self.dtypes, "present": self.present, "values": self.values}
+        return counts | {"min_len": self.lengths[0], "max_len": self.lengths[1]} | steps
+
+
+class Census:
+    """The order in which records are added does not matter."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._index = KeyIndex([], lists=True)
+        self._is_list = np.empty(0, np.int64)
+        self._tallies = _empty_tallies(0)
+        self.records = 0
+        self.others = 0  # records that are not Examples
+
+    def add(self, records: Records) -> None:
+        while len(records):
+            count = min(len(records), max(1, _MOST_CELLS // max(len(self._is_list), 1)))
+            if self._add_piece(part_of(records, 0, count)):
+                records = part_of(records, count, len(records))
+
+    def add_from(self, file: int, records: Records) -> None:
+        """The next records of a file, for a subclass to which their order matters."""
+        self.add(records)
+
+    def end_file(self, file: int) -> None:
+        """No more will come from it."""
+
+    def absorb(self, other: "Census") -> None:
+        """As if its records had been added here."""
+        self._extend(other._index.columns)
+        rows = [self._index.columns[key] for key in other._index.columns]
+        for part, combine in _COMBINING:
+            self._tallies[rows, part] = combine(self._tallies[rows, part], other._tallies[:, part])
+        self.records += other.records
+        self.others += other.others
+
+    def seen(self, is_list: bool) -> list[Seen]:
+        """Sorted by key."""
+        found = []
+        for (each, key), column in sorted(self._index.columns.items()):
+            tally = np.where(self._tallies[column] == _UNSET, 0, self._tallies[column]).tolist()
+            listed, present, values, min_len, min_steps, max_len, max_steps, kinds = tally
+            if each == is_list and listed:
+                dtypes = sorted(dtype.name for dtype, tag in KIND_TAGS.items() if kinds >> tag & 1)
+                lengths, steps = (min_len, max_len), (min_steps, max_steps)
+                found.append(Seen(key, is_list, dtypes, present, values, lengths, steps))
+        return found
+
+    def stored_types(self) -> dict[tuple[bool, bytes], DType | None]:
+        """By whether it is a feature list, and key. None where there are several types, or none."""
+        return {
+            (seen.is_list, seen.key): dtype_named(seen.dtypes[0]) if len(seen.dtypes) == 1 else None
+            for seen in [*self.seen(False), *self.seen(True)]
+        }
+
+    def _add_piece(self, records: Records) -> bool:
+        """False if it met new keys, and so counted nothing."""
+        others = 0
+        while len(records):
+            cells, notes, bad = self._index.locate(records, lambda _: None)
+            if not bad and notes.any() and self._learn_keys(records, notes):
+                return False
+            if not notes.any():
+                tallies, scratch = self._tallies.copy(), np.empty(8, np.uint8)
+                if not census_kernels.tally_records(
+                    records.data, cells, self._is_list, tallies, notes, scratch
+                ):
+                    self._tallies = tallies
+                    self._tallied(records, cells)
+                    break
+            count, records = len(records), _canonical(records, np.flatnonzero(notes == BAD))
+            others += count - len(records)
+        self.records += len(records)
+        self.others += others
+        return True
+
+    def _tallied(self, records: Records, cells: Table) -> None:
+        """Told of each record once, in a form that the kernels accept."""
+
+    def _learn_keys(self, records: Records, notes: Ints) -> bool:
+        """From a few records, since the first usually shows them all. Notes the malformed."""
+        keys = dict.fromkeys(self._index.columns)
+        known, enough = len(keys), 1 + len(keys) // 8
+        for index in np.flatnonzero(notes).tolist():
+            if (message := read_message(records[index], lists=True)) is None:
+                notes[index] = BAD
+                continue
+            keys |= {
+                (each, key): None for each in (False, True) for key in entries_of(message, each)
+            }
+            if not (enough := enough - 1):
+                break
+        self._extend(keys)
+        return len(keys) > known
+
+    def _extend(self, more: Iterable[tuple[bool, bytes]]) -> None:
+        keys, known = dict.fromkeys([*self._index.columns, *more]), len(self._index.columns)
+        self._limits.check("max_features", len(keys), "different features in the records")
+        self._index = KeyIndex(keys, lists=True)
+        self._is_list = np.array([is_list for is_list, _ in keys], np.int64)
+        self._tallies = np.concatenate([self._tallies, _empty_tallies(len(keys) - known)])
+
+
+def part_of(records: Records, start: int, stop: int) -> Records:
+    seeds = None if records.seeds is None else records.seeds[start:stop]
+    return Records(records.data, records.bounds[start : stop + 1], seeds)
+
+
+def _empty_tallies(keys: int) -> Table:
+    tallies = np.zeros((keys, TALLY_COLUMNS), np.int64)
+    tallies[:, MIN_LEN:MAX_LEN] = _UNSET
+    return tallies
+
+
+def _canonical(records: Records, unusual: Ints) -> Records:
+    """With the unusual records in the form that the kernels accept, less those of other types."""
+    replacements, others = {}, []
+    for index in unusual.tolist():
+        if (message := read_example(records[index])) is None:
+            others.append(index)
+        else:
+            replacements[index] = message.SerializeToString()
+    return records.replacing(replacements).without(others)

@@ -1,0 +1,72 @@
+"""Reads single records with no spec, for people to look at."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import orjson
+
+from recordfeed_engine.batch.messages.json_format import tensors_json
+from recordfeed_engine.batch.parsing.index import entries_of, read_message
+from recordfeed_engine.core.tensors.records import Records
+from recordfeed_engine.core.tensors.types import Tensor
+
+SECTIONS = {"features": False, "sequence_features": True}
+
+
+def read_example(record: bytes) -> Any | None:
+    """As a SequenceExample, which an Example also is. None for anything else.
+
+    Another type of message often reads as an Example that has lost all its content.
+    """
+    if (message := read_message(record, lists=True)) is None:
+        return None
+    whole = any(True for _ in filled_features(message)) or message.ByteSize() == len(record)
+    return message if whole else None
+
+
+def filled_features(message: Any) -> Iterator[tuple[bool, bytes, Any]]:
+    """Each Feature that has a kind, after whether it is a feature list's step, and its key."""
+    for is_list in SECTIONS.values():
+        for key, stored in entries_of(message, is_list).items():
+            for feature in stored.steps if is_list else [stored]:
+                if feature.WhichOneof("kind"):
+                    yield is_list, key, feature
+
+
+def values_of(feature: Any) -> Tensor | None:
+    """None if it has no kind."""
+    if (kind := feature.WhichOneof("kind")) is None:
+        return None
+    values = getattr(feature, kind).value
+    if kind == "bytes_list":
+        return Records.of(values).as_strings()
+    return np.fromiter(values, np.float32 if kind == "float_list" else np.int64, len(values))
+
+
+def contents_json(record: bytes) -> bytes:
+    """An object with `features` and perhaps `sequence_features`, or else with `bytes`."""
+    if (message := read_example(record)) is None:
+        return b'{"bytes":%b}' % _list_json(Records.of([record]).as_strings())[1:-1]
+
+    def spelled(feature: Any) -> orjson.Fragment | None:
+        values = values_of(feature)
+        return None if values is None else orjson.Fragment(_list_json(values))
+
+    return orjson.dumps(
+        {
+            section: {
+                key.decode(errors="backslashreplace"): (
+                    list(map(spelled, stored.steps)) if is_list else spelled(stored)
+                )
+                for key, stored in sorted(entries_of(message, is_list).items())
+            }
+            for section, is_list in SECTIONS.items()
+            if not is_list or message.HasField("feature_lists")
+        }
+    )
+
+
+def _list_json(values: Tensor) -> bytes:
+    """The last field of a batch's tensor, so that values are spelled one way everywhere."""
+    return tensors_json(values).partition(b'"values":')[2][:-1]

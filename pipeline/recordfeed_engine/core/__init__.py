@@ -1,0 +1,1 @@
+"""What every stage stands on: errors, limits, memory, threads, compiled kernels and tensors."""

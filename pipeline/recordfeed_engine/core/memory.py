@@ -1,0 +1,138 @@
+"""Accounts for the memory of all streams, so that only the one that does not fit is refused."""
+
+import threading
+from collections import deque
+
+from recordfeed_engine.core.errors import ResourceExhausted
+from recordfeed_engine.core.limits import MIB, Limits
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.reserved = 0
+        self.peak = 0  # since whoever watches it last lowered it
+        self.lock = threading.Lock()
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.reserved
+
+
+class Allowance:
+    """One owner's share of the budget: the sum of its claims, and never less than `floor`.
+
+    The floor covers ordinary work. It is reserved at the start, so a greedy neighbour cannot
+    take it later; with `keep_peak` it rises to the most that was ever claimed. Claims that
+    arrive after `close`, from an abandoned thread, are ignored.
+    """
+
+    def __init__(
+        self,
+        budget: Budget,
+        purpose: str,
+        floor: int = 0,
+        keep_peak: bool = False,
+        remedy: str = "lower file_buffer_size or batch_size",
+    ) -> None:
+        self._keep_peak = keep_peak
+        self._budget = budget
+        self._purpose = purpose
+        self._remedy = remedy
+        self._floor = floor
+        self._claims: dict[object, int] = {}
+        self._let_go: deque[int] = deque()
+        self._closed = False
+        self.claimed = self.reserved = 0
+        self.claim(self, 0)
+
+    def claim(self, holder: object, size: int) -> None:
+        """Set what `holder` holds to `size` bytes, before it allocates them."""
+        with self._budget.lock:
+            self._add(size - self._claims.get(holder, 0))
+            if size and not self._closed:
+                self._claims[holder] = size
+            else:
+                self._claims.pop(holder, None)
+
+    def hold(self, size: int, contents: object = None) -> "Hold":
+        """Claim `size` bytes for as long as anything refers to the result."""
+        with self._budget.lock:
+            self._add(size)
+        return Hold(size, contents, self._let_go)
+
+    def release(self, holder: object) -> None:
+        self.claim(holder, 0)
+
+    def close(self) -> None:
+        with self._budget.lock:
+            self._closed = True
+            self._budget.reserved -= self.reserved
+            self.reserved = 0
+            self._claims.clear()
+
+    def _add(self, size: int) -> None:
+        if self._closed:
+            return
+        while self._let_go:
+            self.claimed -= self._let_go.pop()
+        budget, needed = self._budget, max(self.claimed + size, self._floor)
+        growth = needed - self.reserved
+        if growth > 0 and budget.reserved + growth > budget.limit:
+            raise self._refusal(needed)
+        budget.reserved += growth
+        budget.peak = max(budget.peak, budget.reserved)
+        self.reserved = needed
+        self.claimed += size
+        if self._keep_peak:
+            self._floor = needed
+
+    def _refusal(self, needed: int) -> ResourceExhausted:
+        budget = self._budget
+        hope = "raise that limit" if needed > budget.limit else "try again later"
+        return ResourceExhausted(
+            f"no memory for {self._purpose}: it needs {(needed - self.reserved) / MIB:,.1f} MiB "
+            f"more, and {budget.free / MIB:,.1f} MiB of --memory-limit is free; "
+            f"{self._remedy}, or {hope}"
+        )
+
+
+class Hold:
+    """Keeps its contents alive and claimed, for bytes that several stages refer to in turn."""
+
+    __slots__ = ("_contents", "_let_go", "size")
+
+    def __init__(self, size: int, contents: object, let_go: deque[int]) -> None:
+        self.size = size
+        self._contents = contents
+        self._let_go = let_go
+
+    def __del__(self) -> None:
+        self._let_go.append(self.size)  # no lock: the collector may run this while one is held
+
+
+class Meter:
+    """Admits a batch's allocations against the batch limit and against its owner's memory."""
+
+    def __init__(self, limits: Limits, memory: Allowance) -> None:
+        self._limits = limits
+        self._memory = memory
+        self._claimed = 0
+        self.total = 0
+        self.batch = 0
+
+    def __call__(self, size: int) -> None:
+        self.batch += size
+        if self.batch > self._limits.max_batch_bytes:
+            self._limits.check("max_batch_bytes", self.batch, "bytes to parse one batch")
+        self.charge(size)
+
+    def charge(self, size: int) -> None:
+        """Against memory alone."""
+        self.total += size
+        if self.total > self._claimed:
+            self._claimed = self.total + (1 << 18)  # so that small steps seldom take the lock
+            self._memory.claim(self, self._claimed)
+
+    def release(self) -> None:
+        self._memory.release(self)

@@ -1,0 +1,69 @@
+"""Serialized records on their way to becoming a batch."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self, TypeAlias
+
+import numpy as np
+
+from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints
+from recordfeed_engine.core.tensors.types import Features, Strings, splits_of
+
+Admit: TypeAlias = Callable[[int], None]
+"""Told the bytes that are about to be allocated; raises if they are too many."""
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """Record i is `data[bounds[i] : bounds[i + 1]]`."""
+
+    data: Bytes
+    bounds: Ints
+    seeds: Ints | None = None  # one for each record, if the parser makes random choices
+
+    @classmethod
+    def of(cls, records: Sequence[bytes]) -> Self:
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        return cls(np.frombuffer(b"".join([*records, bytes(PADDING)]), np.uint8), splits_of(sizes))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> bytes:
+        return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
+
+    def as_strings(self) -> Strings:
+        return Strings(np.diff(self.bounds), self.data[self.bounds[0] : self.bounds[-1]])
+
+    def replacing(self, replacements: Mapping[int, bytes]) -> "Records":
+        sizes, pieces, at = np.diff(self.bounds), [], self.bounds[0]
+        for index in sorted(replacements):
+            pieces += [self.data[at : self.bounds[index]].data, memoryview(replacements[index])]
+            sizes[index], at = len(replacements[index]), self.bounds[index + 1]
+        data = b"".join([*pieces, self.data[at : self.bounds[-1]].data, bytes(PADDING)])
+        return Records(np.frombuffer(data, np.uint8), splits_of(sizes), self.seeds)
+
+    def without(self, indexes: Collection[int]) -> "Records":
+        emptied = self.replacing(dict.fromkeys(indexes, b""))
+        seeds = None if self.seeds is None else np.delete(self.seeds, list(indexes))
+        return Records(emptied.data, np.delete(emptied.bounds, list(indexes)), seeds)
+
+
+class Unparsable(Exception):
+    """Some records cannot be in the batch. The caller knows where they came from."""
+
+    def __init__(self, faults: Mapping[int, Error]) -> None:
+        self.faults = faults
+
+
+class Parser(Protocol):
+    """Makes batches from records. Many threads call one at once."""
+
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
+        """The batch's features and its `size`. Raises Unparsable."""
+
+
+class RawRecords:
+    def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
+        return Features({"records": records.as_strings()}), len(records)

@@ -1,0 +1,153 @@
+"""Decodes one TFRecord file: inflate, then frame."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
+from recordfeed_engine.core.limits import MIB, Limits
+from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.files.reading.framing import Framer
+from recordfeed_engine.files.reading.inflate import (
+    MOST_RATIOS,
+    RELEASED_CODECS,
+    BrokenCompression,
+    Inflater,
+    UnreadCompression,
+    detect_compression,
+    inflater_for,
+)
+from recordfeed_engine.files.reading.items import HEAD_BYTES, Damage, Item, Place
+from recordfeed_engine.files.reading.kernels import HEADER, starts_with_frame
+from recordfeed_engine.files.reading.other_formats import foreign_error, unread_error
+from recordfeed_engine.files.reading.snappy import HadoopBlocks, SnappyBlocks
+from recordfeed_engine.files.storage.base import File
+
+_HARMLESS_INFLATION = MIB
+_BLOCK_INFLATERS = {"SNAPPY": SnappyBlocks, "HADOOP_SNAPPY": HadoopBlocks}
+
+
+class FileDecoder:
+    """Starts at `place`. Only a plain file can be entered there; others inflate from the start."""
+
+    def __init__(
+        self,
+        file: File,
+        place: Place,
+        inflater: Inflater,
+        framer: Framer,
+        seekable: bool,
+        limits: Limits,
+        compression: str = "",
+    ) -> None:
+        self.compression = compression
+        self._file = file
+        self._inflater = inflater
+        self._framer = framer
+        self._limits = limits
+        self._resume_offset = place.offset
+        self.start = self._inflated = place.offset if seekable else 0
+        self.done = False
+        self.pending_bytes = 0
+
+    def decode(self, data: Bytes, last: bool) -> Iterator[tuple[list[Item], bool]]:
+        items: list[Item] = []
+        try:
+            for piece, more in self._inflater.inflate(data, last):
+                already_delivered = max(0, self._resume_offset - self._inflated)
+                self._count(len(piece))
+                items = self._framer.push(piece[already_delivered:])
+                if not more or self._framer.broken:
+                    break
+                self.pending_bytes = self._held_bytes()
+                yield items, True
+                items = []
+            if last and not self._framer.broken:
+                self._inflater.finish()
+                items += self._framer.finish()
+        except BrokenCompression as damage:
+            items.append(self._framer.lose_rest(str(damage)))
+        except UnreadCompression as packing:
+            self._framer.broken = True
+            items.append(Damage(unread_error(self._file.path, str(packing))))
+        self.done = last or self._framer.broken
+        self.pending_bytes = 0 if self.done else self._held_bytes()
+        yield items, False
+
+    def give_back(self, most: int) -> int:
+        """Forget an unfinished record of a plain file. Returns the bytes that must come again."""
+        if self.compression or self.done or not (size := self._framer.forget_unfinished(most)):
+            return 0
+        self._inflated -= size
+        self.pending_bytes = 0
+        return size
+
+    def _held_bytes(self) -> int:
+        """A codec's window is charged to the stream as a record of its size would be."""
+        return self._framer.pending_bytes + self._inflater.held_bytes
+
+    def _count(self, size: int) -> None:
+        self._inflated += size
+        if self._inflated > _HARMLESS_INFLATION:
+            what = f"times its size that {quoted(self._file.path)} inflates to"
+            ratio = -(-self._inflated // self._file.size)
+            self._limits.check("max_inflation", ratio, what, file=self._file.path)
+
+
+def open_tfrecord(
+    file: File,
+    head: Bytes,
+    place: Place,
+    declared: str,
+    limits: Limits,
+    released_codecs_only: bool = False,
+) -> FileDecoder:
+    """`head` is the file's first bytes, and `declared` the compression_type option.
+
+    A stored cursor may have counted a file in a newer codec as damage that was skipped.
+    `released_codecs_only` keeps it so, or that cursor's position would shift.
+    """
+    found = detect_compression(head)
+    if released_codecs_only and found not in RELEASED_CODECS:
+        found = None
+    if declared and found is not None and declared not in (found, found.removeprefix("HADOOP_")):
+        raise InvalidArgument(
+            f"compression_type is {declared}, but {quoted(file.path)} is "
+            f"{found or 'plain, uncompressed TFRecord'}; leave the option out to detect each file",
+            option="compression_type",
+            file=file.path,
+        )
+    codec = found or ""
+    most_bytes = file.size * MOST_RATIOS[codec]
+    if place.offset > most_bytes:
+        raise InvalidArgument(f"the cursor points past the end of {quoted(file.path)}")
+    if released_codecs_only:
+        framer = Framer(file.path, place, most_bytes, limits)
+    else:
+        copy = head[:HEAD_BYTES].copy()  # a view would keep the whole first read alive
+        framer = Framer(file.path, place, most_bytes, limits, partial(identify, file.path, copy))
+    if blocks := _BLOCK_INFLATERS.get(codec):
+        return FileDecoder(file, place, blocks(file, limits), framer, False, limits, codec)
+    return FileDecoder(file, place, inflater_for(codec), framer, not codec, limits, codec)
+
+
+def holds_records(head: Bytes) -> bool | None:
+    """Whether a file that starts with these bytes is TFRecord. None if more of them might tell."""
+    codec = detect_compression(head) or ""
+    if codec in _BLOCK_INFLATERS:  # which are known by their first record
+        return True
+    start = _inflated_start(head, codec)
+    return None if codec and len(start) < HEADER else starts_with_frame(start)
+
+
+def identify(path: str, head: Bytes) -> Error | None:
+    """What a file is, if that is known and it is not TFRecord."""
+    head = head[:HEAD_BYTES]
+    if holds_records(head):
+        return None
+    start = _inflated_start(head, detect_compression(head) or "")
+    return foreign_error(path, head.tobytes(), start[:HEAD_BYTES].tobytes())
+
+
+def _inflated_start(head: Bytes, codec: str) -> Bytes:
+    start, _ = next(inflater_for(codec).inflate(head, last=True))
+    return start

@@ -1,0 +1,129 @@
+"""Cuts a stream of inflated bytes into checked records."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from recordfeed_engine.core.errors import DataLoss, Error, TooLarge, quoted
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.files.reading import kernels
+from recordfeed_engine.files.reading.items import Chunk, Damage, Item, Place
+from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
+
+_MOST_RECORDS_PER_CHUNK = 8192
+
+
+def frame(payload: bytes) -> bytes:
+    """The payload as one stored record."""
+    parts = (len(payload).to_bytes(8, "little"), payload)
+    checksums = (kernels.checksum(np.frombuffer(part, np.uint8)) for part in parts)
+    return b"".join(
+        part + crc.to_bytes(4, "little") for part, crc in zip(parts, checksums, strict=True)
+    )
+
+
+class Framer:
+    """Records are checked where they lie. Only one that spans two inputs is copied.
+
+    Where a file is lost from its very start, `identify` may say what it is instead.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        place: Place,
+        most_bytes: int,
+        limits: Limits,
+        identify: Callable[[], Error | None] = lambda: None,
+    ) -> None:
+        self._path = path
+        self._most_bytes = most_bytes  # that the whole file can hold
+        self._limits = limits
+        self._identify = identify
+        self._pieces: list[Bytes] = []
+        self._collected = 0
+        self.place = place
+        self.pending_bytes = 0
+        self.broken = False
+
+    def push(self, data: Bytes) -> list[Item]:
+        items: list[Item] = []
+        while self._pieces and len(data) and not self.broken:
+            missing = self.pending_bytes - self._collected
+            self._pieces.append(data[:missing])
+            self._collected += len(self._pieces[-1])
+            data = data[missing:]
+            if self._collected == self.pending_bytes:
+                self._scan(np.concatenate(self._pieces), items)
+        if len(data) and not self.broken:
+            self._scan(data, items)
+        return items
+
+    def finish(self) -> list[Item]:
+        if self._pieces and not self.broken:
+            return [self.lose_rest("the file is truncated inside this record")]
+        return []
+
+    def forget_unfinished(self, most: int) -> int:
+        """Returns the bytes that it had of that record, or 0 if it keeps them, being too many."""
+        if not self._pieces or self.pending_bytes > most:
+            return 0
+        self._pieces, self.pending_bytes = [], 0
+        return self._collected
+
+    def lose_rest(self, reason: str) -> Damage:
+        self.broken = True
+        return self._damage(reason)
+
+    def _scan(self, data: Bytes, items: list[Item]) -> None:
+        self._pieces, self.pending_bytes = [], 0
+        at, longest = 0, self._limits.max_record_bytes
+        bounds = np.empty(
+            min(len(data) // (HEADER + FOOTER), _MOST_RECORDS_PER_CHUNK) + 2, np.int64
+        )
+        while True:
+            count, stop, length = kernels.scan_frames(data, at, longest, bounds)
+            if count:
+                items.append(Chunk(data, bounds[: count + 1].copy(), self.place, HEADER, FOOTER))
+                self._advance(int(bounds[count]) - at, count)
+                at = int(bounds[count])
+            if stop == kernels.BAD_PAYLOAD:
+                size = HEADER + length + FOOTER
+                items.append(self._damage("the record's checksum is wrong", size))
+                self._advance(size, 1)
+                at += size
+            elif stop == kernels.BAD_LENGTH:
+                items.append(self.lose_rest("the checksum of the record's length is wrong"))
+                return
+            elif stop == kernels.INCOMPLETE:
+                if at < len(data):
+                    self._keep(data[at:], length % (1 << 64), items)
+                return
+
+    def _keep(self, start: Bytes, length: int, items: list[Item]) -> None:
+        size = HEADER if len(start) < HEADER else HEADER + length + FOOTER
+        if length and self.place.offset + size > self._most_bytes:
+            reason = f"the file is truncated: it cannot hold this record's {length:,} bytes"
+            items.append(self.lose_rest(reason))
+            return
+        try:
+            if length > self._limits.max_record_bytes:
+                what = f"bytes in the record at offset {self.place.offset} of {quoted(self._path)}"
+                self._limits.check("max_record_bytes", length, what, file=self._path)
+        except TooLarge as error:
+            self.broken = True
+            items.append(Damage(error))
+        self._pieces, self._collected, self.pending_bytes = [start], len(start), size
+
+    def _advance(self, size: int, records: int) -> None:
+        self.place = Place(self.place.offset + size, self.place.number + records)
+
+    def _damage(self, reason: str, size: int = 0) -> Damage:
+        offset, number = self.place
+        if self.broken and offset == 0 and "cannot hold" not in reason:
+            if foreign := self._identify():
+                return Damage(foreign)
+            reason = f"not TFRecord, or damaged at its very start: {reason}"
+        message = f"{quoted(self._path)}, record {number} at offset {offset}: {reason}"
+        return Damage(DataLoss(message, file=self._path, record=number, offset=offset), size)

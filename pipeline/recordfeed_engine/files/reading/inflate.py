@@ -1,0 +1,248 @@
+"""Tells a file's compression from its first bytes, and undoes it."""
+
+import bz2
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, Protocol, cast
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from recordfeed_engine.core.limits import KIB, MIB
+from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.files.reading.kernels import starts_with_frame
+from recordfeed_engine.files.reading.signatures import codec_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+MOST_DEFLATE_RATIO = 1032
+# The most times its size that a file can inflate to, by the codec's own format.
+MOST_RATIOS = {
+    "": 1,
+    "GZIP": MOST_DEFLATE_RATIO,
+    "ZLIB": MOST_DEFLATE_RATIO,
+    "BZIP2": 5_000_000,
+    "ZSTD": 32_768,
+    "SNAPPY": 22,
+    "HADOOP_SNAPPY": 22,
+}
+COMPRESSIONS = tuple(MOST_RATIOS)
+RELEASED_CODECS = frozenset({"", "GZIP", "ZLIB"})  # all that version 1's cursors have seen read
+
+_DeflateError = cast(type[Exception], zlib_ng.error)
+_WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+# Reads are multiples of this, and a library meets damage one unit at a time. It then sees the same
+# calls there however a file is read, so the same records survive the same damage.
+READ_UNIT = 64 * KIB
+_OUTPUT_PIECE = 512 * KIB
+_STRIDE = 4 * READ_UNIT
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "BZIP2": bz2.BZ2Decompressor,
+    "ZSTD": zstd.ZstdDecompressor,
+}
+_BZIP2_TABLES, _LARGEST_ZSTD_WINDOW = 4 * MIB, 128 * MIB
+_SINGLE_SEGMENT = 0x20  # such a frame's window is all of its output
+_ZSTD_NEEDS = {"too much memory": "a window over 128 MiB", "Dictionary mismatch": "a dictionary"}
+
+
+class BrokenCompression(Exception):
+    """Raised once everything before the damage has been given out."""
+
+
+class UnreadCompression(Exception):
+    """The stream may well be sound, but uses something that is not read."""
+
+
+class Inflater(Protocol):
+    held_bytes: int
+    """The memory that its codec keeps between calls, where that is more than a little."""
+
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        """Yield bounded pieces, at least one, each with whether this input holds more."""
+
+    def finish(self) -> None:
+        """The file has ended: raise if it should not have."""
+
+
+def detect_compression(head: Bytes) -> str | None:
+    """`""` for a plain file, None if it is nothing that is read.
+
+    The checksum comes first, since a plain record's length can spell a magic number.
+    """
+    return "" if starts_with_frame(head) else codec_of(head[:READ_UNIT].tobytes())
+
+
+def inflater_for(compression: str) -> Inflater:
+    """For all but Snappy, whose blocks are bounded by a limit."""
+    if compression in _DECOMPRESSORS:
+        return _Members(compression)
+    return _Deflate(compression) if compression else _Plain()
+
+
+class _Plain:
+    held_bytes = 0
+
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        yield data, False
+
+    def finish(self) -> None:
+        pass
+
+
+class _Members:
+    """Any number of bzip2 streams or zstd frames, with or without zero padding after them.
+
+    A failing call drops its output and cannot be repeated, so input waits for a whole unit.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._member: Any = None
+        self._waiting = b""
+        self.held_bytes = self._most_held = 0
+
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        stored = self._waiting + data.tobytes()
+        usable = len(stored) if last else len(stored) // READ_UNIT * READ_UNIT
+        self._waiting = stored[usable:]
+        pieces: list[bytes] = []
+        size = 0
+        try:
+            for start in range(0, usable, READ_UNIT):
+                for piece in self._expand(stored[start : start + READ_UNIT]):
+                    pieces.append(piece)
+                    if (size := size + len(piece)) >= _OUTPUT_PIECE:
+                        yield _joined(pieces), True
+                        size = 0
+        except (OSError, zstd.ZstdError) as error:
+            yield _joined(pieces), True
+            raise self._explained(str(error).rpartition(": ")[2]) from None
+        yield _joined(pieces), False
+
+    def finish(self) -> None:
+        if self._member:
+            raise _truncated(self._name)
+
+    def _expand(self, unit: bytes) -> Iterator[bytes]:
+        while self._member or (unit := unit.lstrip(b"\0")):
+            if not self._member:
+                self._member = _DECOMPRESSORS[self._name]()
+                self._most_held = _zstd_window(unit) if self._name == "ZSTD" else _BZIP2_TABLES
+            member = self._member
+            yield (piece := member.decompress(unit, READ_UNIT))
+            self.held_bytes = min(self.held_bytes + len(piece), self._most_held)
+            unit = b""
+            if member.eof:
+                self._member, unit = None, member.unused_data
+            elif member.needs_input and len(piece) < READ_UNIT:
+                return
+
+    def _explained(self, failure: str) -> Exception:
+        for symptom, need in _ZSTD_NEEDS.items():
+            if symptom in failure:
+                return UnreadCompression(f"compressed with ZSTD and {need}")
+        return _damaged(self._name, failure)
+
+
+class _Deflate:
+    """Any number of gzip or zlib members, with or without zero padding after them."""
+
+    held_bytes = 0
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._member: Any = None
+        self._takes_strides = True
+
+    def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        pieces: list[bytes] = []
+        enough = max(3 * len(data) // 4, READ_UNIT)
+        at, rest, is_within_unit = 0, data[:0], False
+        while is_within_unit or at < len(data):
+            if sum(map(len, pieces)) >= enough:
+                yield _joined(pieces), True
+            if not is_within_unit:
+                if piece := self._stride(data[at : at + _STRIDE], most=2 * len(data)):
+                    pieces.append(piece)
+                    at += _STRIDE
+                    continue
+                rest, at = data[at : at + READ_UNIT], at + READ_UNIT
+            piece, used, failure = self._step(rest)
+            pieces.append(piece)
+            if failure:
+                yield _joined(pieces), True
+                raise _damaged(self._name, failure)
+            rest = rest[used:]
+            is_within_unit = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
+        yield _joined(pieces), False
+
+    def finish(self) -> None:
+        if self._member:
+            raise _truncated(self._name)
+
+    def _stride(self, data: Bytes, most: int) -> bytes | None:
+        """Several units in one call, which takes the GIL less often. It is tried on a copy, so
+        that damage, a member's end or too much output is then met unit by unit."""
+        if not self._takes_strides or not self._member or len(data) < _STRIDE:
+            return None
+        member = self._member.copy()
+        with suppress(_DeflateError):
+            output = member.decompress(data, most)
+            if 0 < len(output) < most and not member.eof:
+                self._member = member
+                return cast(bytes, output)
+        self._takes_strides = False
+        return None
+
+    def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
+        """Returns the output, the input used, and what is wrong, if anything is."""
+        if not self._member:
+            if not len(data) or not data[0]:
+                return b"", int(data.astype(bool).argmax()) if data.any() else len(data), None
+            self._member = zlib_ng.decompressobj(_WINDOW_BITS[self._name])
+        member, before = self._member, self._member.copy()
+        try:
+            output = member.decompress(data, _OUTPUT_PIECE)
+        except _DeflateError as error:
+            return _salvage(before, data), len(data), str(error).rpartition(": ")[2]
+        if member.eof:
+            self._member = None
+        return output, len(data) - len(member.unused_data or member.unconsumed_tail), None
+
+
+def _zstd_window(frame: bytes) -> int:
+    """The most output that a frame may refer back to (RFC 8878, section 3.1.1.1)."""
+    if len(frame) < 6 or frame[4] & _SINGLE_SEGMENT:
+        return _LARGEST_ZSTD_WINDOW
+    exponent, eighths = divmod(frame[5], 8)
+    return (8 + eighths) << (7 + exponent)
+
+
+def _damaged(codec: str, failure: str) -> BrokenCompression:
+    return BrokenCompression(f"the {codec} stream is damaged ({failure})")
+
+
+def _truncated(codec: str) -> BrokenCompression:
+    return BrokenCompression(f"the file is truncated inside its {codec} stream")
+
+
+def _joined(pieces: list[bytes]) -> Bytes:
+    """Empties the list."""
+    joined = b"".join(pieces)
+    pieces.clear()
+    return np.frombuffer(joined, np.uint8)
+
+
+def _salvage(member: Any, data: Bytes) -> bytes:
+    """A failing call drops its output. Go again byte by byte, to keep the records in it."""
+    pieces = []
+    try:
+        for at in range(len(data)):
+            pieces.append(member.decompress(data[at : at + 1]))
+    except _DeflateError:
+        pass
+    return b"".join(pieces)

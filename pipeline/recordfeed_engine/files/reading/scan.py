@@ -1,0 +1,80 @@
+"""Goes through files once, as written, for counting, verifying and sampling."""
+
+from collections.abc import AsyncIterator, Iterable
+from types import TracebackType
+from typing import Self
+
+from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.resources import Resources
+from recordfeed_engine.files.reading.items import Chunk, Damage, Item, Place
+from recordfeed_engine.files.reading.pool import ReaderPool
+from recordfeed_engine.files.reading.queues import FileQueue
+from recordfeed_engine.files.reading.source import Source
+
+_PARALLELISM = 16
+
+
+def _as_they_are(items: list[Item], is_plain: bool) -> tuple[list[Item], bool]:
+    return items, True
+
+
+class Scan:
+    """Yields (file index, item) with the files' items mixed, and None as each file's last item.
+
+    `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
+    and ends only its own file. With `skim`, a chunk of large records may come without its bytes.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        resources: Resources,
+        indexes: Iterable[int] | None = None,
+        lanes: int = _PARALLELISM,
+        skim: bool = False,
+    ) -> None:
+        chosen = range(len(source.files)) if indexes is None else list(indexes)
+        self._files_left = len(chosen)
+        self._lane_count = lanes = min(lanes, len(chosen))
+        self._lanes: list[FileQueue[Item]] = []
+        plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
+        self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources, skim=skim)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._pool.close()
+
+    def abandon(self, index: int) -> None:
+        """Stop reading this file. Its last item is still to come."""
+        for queue in self._lanes:
+            if queue.index == index:
+                queue.wanted = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> tuple[int, Item | Error | None]:
+        while self._files_left and len(self._lanes) < self._lane_count:
+            await self._pool.wait_for(None)
+            self._lanes += filter(None, [self._pool.take()])
+            self._files_left -= 1
+        if not self._lanes:
+            raise StopAsyncIteration
+        queue = self._lanes.pop(0)
+        await self._pool.wait_for(queue)
+        item = queue.entries.popleft()
+        if isinstance(item, Chunk | Damage):
+            self._lanes.append(queue)
+        return queue.index, item
+
+    async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
+        """Only the records; the first damage or failure is raised."""
+        async for index, item in self:
+            if isinstance(item, Chunk):
+                yield index, item
+            elif item:
+                raise item.error if isinstance(item, Damage) else item

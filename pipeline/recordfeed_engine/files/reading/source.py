@@ -1,0 +1,97 @@
+"""A source is a fixed list of files, with the way to decode them."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from recordfeed_engine.core.errors import DataLoss, quoted
+from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.native.jit import Bytes, Table
+from recordfeed_engine.core.tensors.records import Records
+from recordfeed_engine.core.warnings import Notice
+from recordfeed_engine.files.reading.decoder import open_tfrecord
+from recordfeed_engine.files.reading.items import Decoder, Place
+from recordfeed_engine.files.storage.base import File, Storage
+from recordfeed_engine.files.storage.local import stamps_of
+
+
+@dataclass(frozen=True)
+class Source:
+    """TFRecord files. Another kind of source overrides the methods.
+
+    The cached properties take a time that grows with the number of files.
+    """
+
+    storage: Storage
+    files: Sequence[File]  # in the order that `shuffle: false` reads them
+    limits: Limits
+    compression_type: str = ""
+    declared_counts: Sequence[int] | None = None  # of each file's records, if the dataset says
+    warnings: Sequence[Notice] = ()
+    # For the first release's cursors: what it found for the same pattern, if that differs, and
+    # whether to lose files in newer codecs as it did.
+    released_files: Sequence[File] | None = None
+    released_codecs_only: bool = False
+    _shards: dict[tuple[int, int], Self] = field(default_factory=dict, init=False, compare=False)
+
+    def decoder(self, file: File, head: Bytes, place: Place) -> Decoder:
+        return open_tfrecord(
+            file, head, place, self.compression_type, self.limits, self.released_codecs_only
+        )
+
+    def unshuffled_turns(self) -> tuple[int, int]:
+        """With `shuffle: false`: how many files take turns, and the records in one turn."""
+        return 1, 1 << 62
+
+    def check_count(self, index: int, records: int) -> None:
+        """Told how many records a whole file held, damaged ones included."""
+        if self.declared_counts and records != (declared := self.declared_counts[index]):
+            path = self.files[index].path
+            message = f"holds {records:,} records, but dataset_info.json declares {declared:,}"
+            raise DataLoss(f"{quoted(path)} {message}", file=path)
+
+    def check_epoch(self, records: int) -> None:
+        """Told how many records a whole epoch held, for a source that knows what to expect."""
+
+    def shard(self, index: int, count: int) -> Self:
+        """Every `count`-th file. All who ask share one copy."""
+        if count == 1:
+            return self
+        if (index, count) not in self._shards:
+            counts = self.declared_counts and self.declared_counts[index::count]
+            files = self.files[index::count]
+            self._shards[index, count] = replace(self, files=files, declared_counts=counts)
+        return self._shards[index, count]
+
+    @cached_property
+    def total_bytes(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @cached_property
+    def paths(self) -> Records:
+        return Records.of([file.path.encode(errors="surrogateescape") for file in self.files])
+
+    @cached_property
+    def stamps(self) -> tuple[Bytes, Table]:
+        """Only where the storage is local."""
+        return stamps_of(self.storage.root, self.files)
+
+    @cached_property
+    def digests(self) -> tuple[int, str, str]:
+        """The number of files, their names and their sizes: equal for copies on any server."""
+        names = _digest("\0".join(file.path for file in self.files))
+        sizes = _digest(",".join(str(file.size) for file in self.files))
+        return len(self.files), names[:12], sizes[:12]
+
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two sources on this server only if they hold the very same records."""
+        versions = _digest("\0".join(file.version for file in self.files))
+        manner = self.compression_type, self.released_codecs_only, self.declared_counts
+        return _digest(ascii((self.storage.root, self.digests, versions, manner)))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()

@@ -1,0 +1,1 @@
+"""TensorFlow's own formats and ops: tf.data snapshots, ParseExample and RandomShuffle."""

@@ -1,0 +1,84 @@
+"""The options that make rows or batches of several records."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from recordfeed_engine.core.errors import InvalidArgument, quoted
+from recordfeed_engine.options.attr import Context, resolve, unwrap
+from recordfeed_engine.options.base import Attr, Options, carried, choice, integer
+
+_Tokens = Annotated[int, integer(1, (1 << 31) - 1)]
+_Window = Annotated[int, integer(1, 1 << 17)]
+_NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
+
+
+def _read_number(value: Any, context: Context) -> int | float:
+    number = unwrap(value, ("i", "f", "b"), context)
+    if isinstance(number, int | float):
+        return number
+    try:
+        return _NUMBER.validate_python(number)
+    except ValidationError:
+        raise InvalidArgument(f"a number is needed, not {quoted(number, 80)}") from None
+
+
+def _read_by_feature(value: Any, context: Context) -> Any:
+    """A plain map, so that a feature may be named `i`; or one number for all features."""
+    if isinstance(value := resolve(value, context), dict):
+        given = {name: each for name, each in value.items() if each is not None}
+        return {name: _read_number(each, context) for name, each in given.items()}
+    return _read_number(value, context)
+
+
+def _read_names(value: Any, context: Context) -> tuple[str, ...]:
+    names = value if isinstance(value, list) else [value]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise InvalidArgument(
+            f"it takes a feature's name or a list of them, not {quoted(value, 80)}"
+        )
+    context.limits.check("max_features", len(names), "features named")
+    return tuple(names)
+
+
+ByFeature = Annotated[
+    dict[str, int | float] | int | float, BeforeValidator(carried(_read_by_feature))
+]
+_NAMES_SCHEMA = {"type": ["string", "array"], "items": {"type": "string"}}
+
+
+class PackOptions(Options):
+    length: _Tokens = Field(description="Tokens in a row.")
+    method: Annotated[Literal["concat", "best_fit"], choice("concat", "best_fit")] = Field(
+        "concat", description="`concat` cuts records wherever a row ends; `best_fit` does not."
+    )
+    window: _Window = Field(4096, description="Records that `best_fit` arranges together.")
+    too_long: Annotated[str, choice("error", "split", "truncate", "skip")] = Field(
+        "error", description="For `best_fit`: `error`, `split`, `truncate` or `skip`."
+    )
+    eos: ByFeature | None = Field(None, description="By feature, a value appended to each record.")
+    pad: ByFeature = Field(0, description="By feature, the padding value.")
+
+    @classmethod
+    def prepare(cls, given: Any, context: Context) -> Any:
+        given = resolve(given, context)
+        is_length = not isinstance(given, dict) or given.keys() == {"i"}
+        return super().prepare({"length": given} if is_length else given, context)
+
+
+class ByLengthOptions(Options):
+    by: Annotated[tuple[str, ...], Attr("s", "list.s", then=_read_names, schema=_NAMES_SCHEMA)] = (
+        Field(description="The feature whose length counts, or a list, whose longest does.")
+    )
+    max_tokens: _Tokens = Field(
+        description="The most that a batch's size times its longest may be."
+    )
+    multiple: _Tokens = Field(1, description="Rounds that length up, and padded outputs' width.")
+    window: _Window = Field(4096, description="Records that are sorted together.")
+    too_long: Annotated[str, choice("error", "skip")] = Field(
+        "error", description="`error` or `skip`, for a record past the budget."
+    )
+
+    @classmethod
+    def prepare(cls, given: Any, context: Context) -> Any:
+        return super().prepare(resolve(given, context), context)

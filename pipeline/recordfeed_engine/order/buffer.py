@@ -1,0 +1,101 @@
+"""The shuffle buffer: slots of references, and the chunks of bytes that those point into.
+
+A record stays where it was read. By the time that a chunk is old most of its records have left,
+so the few that remain are copied out, and the chunk is let go.
+"""
+
+from collections.abc import Collection
+from itertools import count
+
+import numpy as np
+
+from recordfeed_engine.core.limits import KIB
+from recordfeed_engine.core.memory import Allowance, Hold
+from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.order.buffer_kernels import ENTRY, SLOT_COLUMNS, find_held, move_held
+from recordfeed_engine.order.reference_kernels import COLUMNS, ROW_BYTES, held_bytes
+from recordfeed_engine.order.references import claimed_bytes, relocated
+
+_FIRST_SLOTS = 1024
+_HEADROOM = 1.35  # for records that have left chunks which are still held
+_SWEPT = 1 / 8  # of all that is held, at one time
+_LEAST_WEIGHT = 32 * KIB  # every run refers to all the holds, so small ones must not pile up
+
+
+class ShuffleBuffer:
+    def __init__(self, capacity: int, memory: Allowance, spare_bytes: int) -> None:
+        self.capacity = capacity
+        self._memory = memory
+        self._spare = self._allowed = spare_bytes if capacity else 0
+        self._holds: dict[int, Hold] = {}  # by serial number, oldest first
+        self._serials = count(1)
+        self._held = 0
+        self._slots_hold: Hold | None = None
+        self.slots = np.zeros((0, SLOT_COLUMNS), np.int64)
+        # Keeps alive the bytes of every record that is in the buffer now, or in a lane. It is
+        # never changed in place, so a run can keep it as it was.
+        self.holds: object = None
+
+    def filled(self) -> int:
+        return int(np.count_nonzero(self.slots[:, ENTRY]))
+
+    def oldest_entry(self) -> int:
+        """How many records entered before the oldest one held; -1 while a slot is empty."""
+        return int(self.slots[:, ENTRY].min()) - 1 if len(self.slots) == self.capacity else -1
+
+    def records_in(self, size: int) -> int:
+        """About how many of its records hold so many bytes."""
+        return max(size * self.filled() // (held_bytes(self.slots) + 1), 1)
+
+    def copied_out(self, slots: Ints) -> tuple[Table, Hold]:
+        """These slots' references, to bytes that need none of the buffer's holds."""
+        references = self.slots[slots, :COLUMNS]
+        return references, relocated(references, self._memory)
+
+    def add_slots(self) -> None:
+        """It grows only as records arrive, so a capacity beyond the dataset costs nothing."""
+        size = min(self.capacity, max(2 * len(self.slots), _FIRST_SLOTS))
+        self._slots_hold = self._memory.hold(8 * SLOT_COLUMNS * size)
+        self.slots = np.pad(self.slots, ((0, size - len(self.slots)), (0, 0)))
+
+    def keep(self, hold: Hold, in_lanes: Collection[int]) -> int:
+        """Returns the hold's serial number. Those in other lanes have records still to enter."""
+        waiting = sum(_weight(self._holds[serial]) for serial in in_lanes if serial)
+        if self._held - waiting > self._allowed:
+            needed = held_bytes(self.slots) + ROW_BYTES * len(self.slots)
+            self._allowed = int(_HEADROOM * needed) + self._spare
+            if (excess := self._held - waiting - self._allowed) > 0:
+                self._sweep(excess + int(_SWEPT * self._allowed), in_lanes)
+        return self._add(hold)
+
+    def _add(self, hold: Hold) -> int:
+        self._holds[serial := next(self._serials)] = hold
+        self._held += _weight(hold)
+        self.holds = hold, self.holds
+        return serial
+
+    def _sweep(self, size: int, in_lanes: Collection[int]) -> None:
+        """Let go of the oldest holds, of so many bytes."""
+        oldest = []
+        for serial, hold in self._holds.items():
+            if size > 0 and serial not in in_lanes:
+                oldest.append(serial)
+                size -= _weight(hold)
+        if self.capacity and oldest:
+            self._rescue(oldest)
+        for serial in oldest:
+            self._held -= _weight(self._holds.pop(serial))
+        self.holds = tuple(self._holds.values())
+
+    def _rescue(self, serials: list[int]) -> None:
+        """Copy the records that remain in these holds into a new one."""
+        first, rows = serials[0], np.empty(len(self.slots), np.int64)
+        is_swept = np.zeros(serials[-1] - first + 1, np.uint8)
+        is_swept[[serial - first for serial in serials]] = True
+        count, size = find_held(self.slots, first, is_swept, rows)
+        hold, data = claimed_bytes(size, self._memory)
+        move_held(self.slots, rows[:count], self._add(hold), data)
+
+
+def _weight(hold: Hold) -> int:
+    return max(hold.size, _LEAST_WEIGHT)

@@ -1,0 +1,80 @@
+"""The global order: each epoch is a permutation of all of a source's records."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from recordfeed_engine.core.errors import Conflict, Error
+from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.order import global_kernels
+from recordfeed_engine.order.draws import Draws
+from recordfeed_engine.order.events import Event, Reader, Run, Skip
+from recordfeed_engine.order.global_kernels import UNREADABLE
+from recordfeed_engine.order.reference_kernels import FILE, LENGTH, NUMBER
+from recordfeed_engine.order.references import new_references
+
+_RECORDS_PER_RUN = 4096
+_PLACES_PER_CALL = 1 << 18  # so that a `where` which chooses little holds no thread for long
+_CHECK = 127
+
+
+class Permuted(NamedTuple):
+    epoch: int
+    emitted: int = 0  # places of the permutation, those that were not chosen included
+    check: int = 0  # of the number of records, which damage can change in files of the same size
+
+    def numbers(self) -> list[int]:
+        return list(self)
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalOrder:
+    source: int
+    draws: Draws
+    parts: Table  # as the kernel takes them
+    starts: Ints  # the records before each part, and then all
+    fault_of: Callable[[int, int], Error]  # by file and record
+    holds: object  # keeps the index at the addresses in `parts`
+
+    def first(self, epoch: int) -> Permuted:
+        return Permuted(epoch)
+
+    def restore(self, numbers: Sequence[int]) -> Permuted:
+        epoch, emitted, check = numbers
+        records = self.starts.item(-1)
+        if emitted and check != records % _CHECK:
+            message = "the cursor belongs to another stream: the files' numbers of records differ"
+            raise Conflict(message, option="cursor")
+        if emitted > records:
+            raise ValueError("past the epoch's end")
+        return Permuted(epoch, emitted, check)
+
+    def epoch(self, start: Permuted, reader: Reader) -> Iterator[Event]:
+        epoch, place, _ = before = start
+        records, key = self.starts.item(-1), self.draws.key("global", epoch)
+        while place < records:
+            out = new_references(min(_RECORDS_PER_RUN, records - place))
+            places = np.empty(len(out), np.int64)
+            stop = min(place + _PLACES_PER_CALL, records)
+            given, place = global_kernels.refer_to_permuted(
+                self.parts, self.starts, key, self.source, epoch, place, stop, out, places
+            )
+            sound = given - bool(given and out[given - 1, LENGTH] == UNREADABLE)
+            states = partial(_state_within, before, places, records)
+            yield Run(out[:sound].copy() if sound < len(out) else out, None, states, None, epoch)
+            before = states(sound)
+            if sound < given:
+                error = self.fault_of(out.item(sound, FILE), out.item(sound, NUMBER))
+                yield Skip(error, self.source, epoch)
+
+
+def _state_within(before: Permuted, places: Ints, records: int, given: int) -> Permuted:
+    if not given:
+        return before
+    place = places.item(given - 1)
+    if place == records:
+        return Permuted(before.epoch + 1)
+    return Permuted(before.epoch, place, records % _CHECK)

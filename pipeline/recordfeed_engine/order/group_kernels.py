@@ -1,0 +1,87 @@
+"""Plans rows and batches from lengths alone. Saved cursors depend on every detail here."""
+
+from __future__ import annotations
+
+from recordfeed_engine.core.native.jit import Ints, Table, kernel
+from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, copy_row
+
+# How far `cut_rows` has come: the record, its tokens given, the tokens and pieces of this row.
+RECORD, GIVEN, FILLED, PIECES, PROGRESS = range(5)
+# What it notes of each whole row: where its pieces end, and its RECORD and GIVEN after it.
+ROW_END, ROW_RECORD, ROW_GIVEN, ROW_COLUMNS = range(4)
+
+
+@kernel
+def cut_rows(records: Table, length: int, progress: Ints, pieces: Table, rows: Table) -> int:
+    """Join records and cut them every `length` tokens, until they or the room for pieces end.
+
+    `rows` has as much room as `pieces`. Returns how many rows were finished.
+    """
+    record, given, filled, piece = (
+        progress[RECORD],
+        progress[GIVEN],
+        progress[FILLED],
+        progress[PIECES],
+    )
+    finished = 0
+    while record < len(records) and piece < len(pieces):
+        taken = min(records[record, LENGTH] - given, length - filled)
+        if taken:
+            copy_row(pieces, piece, records, record)
+            pieces[piece, FIRST], pieces[piece, LENGTH] = given, taken
+            piece, given, filled = piece + 1, given + taken, filled + taken
+        if given == records[record, LENGTH]:
+            record, given = record + 1, 0
+        if filled == length:
+            rows[finished, ROW_END], rows[finished, ROW_RECORD] = piece, record
+            rows[finished, ROW_GIVEN] = given
+            finished, filled = finished + 1, 0
+    progress[RECORD], progress[GIVEN], progress[FILLED], progress[PIECES] = (
+        record,
+        given,
+        filled,
+        piece,
+    )
+    return finished
+
+
+@kernel
+def best_fit(lengths: Ints, length: int, open_rows: Ints, rows: Ints) -> int:
+    """Put each piece in the fullest row that it fits, the earliest of those. Returns the rows.
+
+    `open_rows` is scratch: `room << 32 | row` for each row that has room, in ascending order.
+    """
+    count = opened = 0
+    for piece in range(len(lengths)):
+        low, high = 0, opened
+        while low < high:
+            middle = (low + high) >> 1
+            if open_rows[middle] >> 32 < lengths[piece]:
+                low = middle + 1
+            else:
+                high = middle
+        if low == opened:
+            open_rows[opened] = length << 32 | count
+            count, opened = count + 1, opened + 1
+        entry = open_rows[low] - (lengths[piece] << 32)
+        rows[piece] = entry & 0xFFFFFFFF
+        if not entry >> 32 and low == opened - 1:  # filled at once, as by a long record's pieces
+            opened -= 1
+            continue
+        while low and open_rows[low - 1] > entry:
+            open_rows[low] = open_rows[low - 1]
+            low -= 1
+        open_rows[low] = entry
+    return count
+
+
+@kernel
+def cut_under_budget(widths: Ints, max_tokens: int, batches: Ints) -> int:
+    """Give each record its batch, taking as many as fit beside the first, which is the widest."""
+    count = start = 0
+    while start < len(widths):
+        stop = min(start + max_tokens // widths[start], len(widths))
+        for record in range(start, stop):
+            batches[record] = count
+        count, start = count + 1, stop
+    return count

@@ -1,0 +1,54 @@
+"""What the global order knows of one file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.native.jit import Ints
+from recordfeed_engine.files.reading.items import Place
+from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
+from recordfeed_engine.order.global_kernels import RECORDS_PER_ANCHOR
+
+
+@dataclass(frozen=True, eq=False)
+class FileIndex:
+    """Damaged records are in it too. The lost rest of a file is one last record."""
+
+    sizes: NDArray[np.uint32]
+    is_plain: bool  # so that its offsets are those of the stored bytes
+    is_cut: bool  # the last record stands for a lost rest
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def anchors(self) -> Ints:
+        """The offset of every so many records."""
+        whole = len(self) // RECORDS_PER_ANCHOR * RECORDS_PER_ANCHOR
+        payloads = self.sizes[:whole].reshape(-1, RECORDS_PER_ANCHOR).sum(axis=1, dtype=np.int64)
+        return np.concatenate([[0], np.cumsum(payloads + RECORDS_PER_ANCHOR * (HEADER + FOOTER))])
+
+    @property
+    def nbytes(self) -> int:
+        return self.sizes.nbytes + self.anchors.nbytes
+
+    def place(self, number: int) -> Place:
+        anchor, since = divmod(number, RECORDS_PER_ANCHOR)
+        payloads = int(self.sizes[number - since : number].sum(dtype=np.int64))
+        return Place(int(self.anchors[anchor]) + payloads + since * (HEADER + FOOTER), number)
+
+
+@dataclass(frozen=True, eq=False)
+class FileLengths:
+    """What one selector makes of each record: its length, NOT_CHOSEN or UNREADABLE."""
+
+    lengths: NDArray[np.int32]
+    faults: Mapping[int, Error]  # by record, for the first few that are unreadable
+
+    @property
+    def nbytes(self) -> int:
+        return self.lengths.nbytes

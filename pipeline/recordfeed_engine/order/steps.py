@@ -1,0 +1,219 @@
+"""Cuts units into steps, and steps into ranks' slices. Nothing else does."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from recordfeed_engine.core.errors import DataLoss, Error, reportable
+from recordfeed_engine.core.limits import MIB, Limits
+from recordfeed_engine.core.memory import Allowance
+from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.core.tensors.types import splits_of
+from recordfeed_engine.order.events import End, Event, Run, Skip, State, TooLong, Wait
+from recordfeed_engine.order.reference_kernels import ADDRESS, held_bytes, stored_bytes
+from recordfeed_engine.order.references import new_references
+
+log = logging.getLogger("recordfeed")
+
+# Small steps travel together, so that a hop between threads is paid once for all of them.
+BLOCK_BYTES = 8 * MIB
+_MOST_STEPS_PER_BLOCK = 128
+_BLOCKS_IN_FREE_MEMORY = 64
+
+
+class Schedule(NamedTuple):
+    batch_size: int  # in units
+    world_size: int
+    drop_remainder: bool
+    max_errors: int | None  # None: a fault fails the stream
+
+
+@dataclass(slots=True)
+class Step:
+    """Units `start` to `stop` of its block. One with none only reports how the stream ended."""
+
+    before: State
+    after: State
+    start: int
+    stop: int
+    epoch: int = 0
+    skipped: list[tuple[int, int]] = field(default_factory=list)  # each fault's source and epoch
+    too_long: TooLong = TooLong(0, 0)  # noqa: RUF009 (a tuple)
+    dropped: int = 0
+    end: End | None = None
+    failure: Error | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.end is not None or self.failure is not None
+
+    def slice_of(self, rank: int, world_size: int) -> tuple[int, int]:
+        share, extra = divmod(self.stop - self.start, world_size)
+        first = self.start + rank * share + min(rank, extra)
+        return first, first + share + (rank < extra)
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A few whole steps, shared by all who need them."""
+
+    steps: list[Step]
+    references: Table
+    splits: Ints | None  # as in a Run
+    holds: object
+    nbytes: int  # that it keeps in memory
+
+    def without_bytes(self, memory: Allowance) -> "Block":
+        """Its records must then be fetched again."""
+        references = self.references.copy()
+        references[:, ADDRESS] = 0
+        size = references.nbytes
+        return Block(self.steps, references, self.splits, memory.hold(size), size)
+
+    def units(self, start: int, stop: int) -> tuple[Table, Ints | None]:
+        if self.splits is None:
+            return self.references[start:stop], None
+        splits = self.splits[start : stop + 1]
+        return self.references[splits[0] : splits[-1]], splits - splits[0]
+
+
+def too_many_errors(max_errors: int, epoch: int) -> DataLoss:
+    return DataLoss(
+        f"more than max_errors ({max_errors}) records were skipped in epoch {epoch}; "
+        "the server's log lists them",
+        option="max_errors",
+    )
+
+
+def log_skipped(error: Error) -> None:
+    log.warning("skipped %s", error.message, extra={"fields": error.as_json()})
+
+
+class Cutter:
+    def __init__(
+        self, schedule: Schedule, start: State, limits: Limits, memory: Allowance, free: int
+    ) -> None:
+        self._block_bytes = min(BLOCK_BYTES, free // _BLOCKS_IN_FREE_MEMORY)
+        self._schedule = schedule
+        self._limits = limits
+        self._memory = memory
+        self._most_steps = 1  # the first batch should not wait for others
+        self._begin_block(start)
+
+    def blocks(self, events: Iterator[Event | End]) -> Iterator[Block | Wait | None]:
+        """Blocks, and between them what must be waited for. None only lets other work run."""
+        try:
+            for event in events:
+                if isinstance(event, End):
+                    self._end(event)
+                    break
+                # A full block has waited for this event, in case that it was the end.
+                if self._is_full():
+                    yield self._block()
+                if isinstance(event, Run):
+                    yield from self._cut(event)
+                elif isinstance(event, Skip):
+                    self._skip(event)
+                elif isinstance(event, TooLong):
+                    records, tokens = self._step.too_long
+                    self._step.too_long = TooLong(records + event.records, tokens + event.tokens)
+                else:
+                    yield event
+        except Exception as failure:
+            self._step.failure, self._step.stop = reportable(failure), self._step.start
+            self._steps.append(self._step)
+        yield self._block()
+
+    def _begin_block(self, start: State) -> None:
+        self._steps: list[Step] = []
+        self._tables: list[Table] = []
+        self._sizes: list[Ints] = []  # of the units, if they are not single records
+        self._holds: list[object] = []
+        self._bytes = 0.0
+        self._begin_step(start, 0)
+
+    def _begin_step(self, start: State, unit: int) -> None:
+        self._step, self._step_bytes = Step(start, start, unit, unit), 0
+        self._errors: Counter[tuple[int, int]] | None = None
+
+    def _is_full(self) -> bool:
+        enough = len(self._steps) >= self._most_steps or self._bytes >= self._block_bytes
+        return enough and bool(self._steps) and self._step.stop == self._step.start
+
+    def _cut(self, run: Run) -> Iterator[Block | None]:
+        if not (units := len(run)):
+            yield None
+            return
+        size = stored_bytes(run.references) + run.references.nbytes
+        step_size = self._schedule.batch_size * self._schedule.world_size
+        at = kept = 0
+        while at < units:
+            if self._is_full():
+                self._keep(run, kept, at)
+                kept = at
+                yield self._block()
+            step = self._step
+            if step.stop == step.start:
+                step.epoch = step.before.epoch if run.epoch is None else run.epoch
+            taken = min(units - at, step.start + step_size - step.stop)
+            at, step.stop = at + taken, step.stop + taken
+            self._bytes += size * taken / units
+            if step.stop - step.start == step_size:
+                step.after = run.state_after(at)
+                self._steps.append(step)
+                self._begin_step(step.after, step.stop)
+            elif taken == units and run.splits is None:
+                self._refuse_huge_step(size - run.references.nbytes)
+        self._keep(run, kept, at)
+
+    def _keep(self, run: Run, start: int, stop: int) -> None:
+        if start == stop:
+            return
+        if run.splits is not None:
+            self._sizes.append(np.diff(run.splits[start : stop + 1]))
+            start, stop = run.splits.item(start), run.splits.item(stop)
+        self._tables.append(table := run.references[start:stop])
+        self._holds.append(run.holds)  # before a claim that may fail, since its steps are cut
+        self._holds.append(self._memory.hold(table.nbytes))
+
+    def _refuse_huge_step(self, more: int) -> None:
+        """Before all of it has been read."""
+        self._step_bytes += more
+        each = self._step_bytes // self._schedule.world_size
+        self._limits.check("max_batch_bytes", each, "bytes of records in one batch")
+
+    def _skip(self, skip: Skip) -> None:
+        if (max_errors := self._schedule.max_errors) is None:
+            raise skip.error.copy()
+        if skip.is_new:
+            log_skipped(skip.error)
+            self._step.skipped.append(where := (skip.source, skip.epoch))
+            # Streams keep the whole count. This one only bounds a step that never fills.
+            self._errors = self._errors or Counter()
+            self._errors[where] += 1
+            if self._errors[where] > max_errors:
+                raise too_many_errors(max_errors, skip.epoch)
+
+    def _end(self, end: End) -> None:
+        step = self._step
+        has_nothing_to_report = step == Step(end.state, end.state, step.start, step.start)
+        if has_nothing_to_report and self._steps:
+            self._steps[-1].end = end
+            return
+        step.after, step.end = end.state, end
+        if self._schedule.drop_remainder:
+            step.dropped, step.stop = step.stop - step.start, step.start
+        self._steps.append(step)
+
+    def _block(self) -> Block:
+        references = np.concatenate(self._tables or [new_references(0)])
+        splits = splits_of(np.concatenate(self._sizes)) if self._sizes else None
+        nbytes = references.nbytes + held_bytes(references)
+        block, step = Block(self._steps, references, splits, self._holds, nbytes), self._step
+        self._most_steps = min(2 * self._most_steps, _MOST_STEPS_PER_BLOCK)
+        self._begin_block(step.before)
+        return block

@@ -1,0 +1,254 @@
+"""A feed runs one order and cuts it into steps. Ranks with equal options share it.
+
+The order is a pure function, so sharing is only a cache: a follower that no feed can serve
+starts another at its own position, and gets the same bytes.
+"""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from recordfeed_engine.core.errors import Error, reportable
+from recordfeed_engine.core.limits import MIB
+from recordfeed_engine.core.memory import Allowance
+from recordfeed_engine.core.resources import Resources
+from recordfeed_engine.core.tasks import Signal
+from recordfeed_engine.files.reading.skim_kernels import LARGE_RECORD
+from recordfeed_engine.order.events import Course, State
+from recordfeed_engine.order.reference_kernels import ROW_BYTES
+from recordfeed_engine.order.steps import BLOCK_BYTES, Block, Cutter, Schedule
+from recordfeed_engine.stream.inputs import SourcePlan, SourceReader
+
+# A group shares for as long as it is within either of these, and its share of the budget. Clients
+# fetch ahead by steps, so one that is never kept waiting leads by that many, whatever their size.
+_WINDOW_PER_MEMBER, _WINDOW_STEPS = 32 * MIB, 48
+# Blocks that all have had are kept too, for a member that reconnects behind what it was sent.
+_TAIL_BYTES = 2 * BLOCK_BYTES
+_MOST_OF_BUDGET = 8
+_FEWEST_BLOCKS = 2
+
+
+@dataclass(frozen=True)
+class FeedPlan:
+    sources: Sequence[SourcePlan]
+    course: Course
+    schedule: Schedule
+    members: int  # ranks times loader workers
+    sharing_key: Hashable | None  # None for a lone trainer, who has nobody to share with
+
+
+@dataclass(eq=False)
+class _Kept:
+    block: Block
+    steps_before: int
+    bytes_before: int
+    seen_by: set[Hashable] = field(default_factory=set)
+
+
+class Feed:
+    def __init__(self, plan: FeedPlan, start: State, resources: Resources) -> None:
+        self._plan = plan
+        self._resources = resources
+        self._most_bytes = max(resources.budget.limit // _MOST_OF_BUDGET, 1)
+        self._tail_bytes = min(_TAIL_BYTES, self._most_bytes) if plan.members > 1 else 0
+        self._ahead: deque[_Kept] = deque()  # blocks that some member has yet to take
+        self._tail: deque[_Kept] = deque()
+        self._in_tail = self._steps_cut = self._bytes_cut = 0
+        self._steps: dict[State, tuple[_Kept, int]] = {}
+        self._head: State | None = start  # where the next block will begin, if one will
+        self._is_wanted = False
+        self._wanted, self._changed = Signal(), Signal()
+        self.failure: Error | None = None
+        self.followers = 0
+
+        with ExitStack() as claims:
+            for index in filter(None, (source.index for source in plan.sources)):
+                index.claim(resources.budget)
+                claims.callback(index.release)
+            self._indexes = claims.pop_all()
+        self.memory = Allowance(resources.budget, "the shuffle buffer", keep_peak=True)
+        share = 1 / max(sum(bool(source.parallelism) for source in plan.sources), 1)
+        self._readers = [
+            SourceReader(number, source, share, self.memory, resources)
+            for number, source in enumerate(plan.sources)
+        ]
+        self._scope = resources.tasks.start(partial(self._produce, start))
+
+    @property
+    def on_storage(self) -> bool:
+        return any(reader.on_storage for reader in self._readers)
+
+    def lead(self, state: State) -> int | None:
+        """The steps that it has cut from this state on. None if it cannot serve that."""
+        if found := self._steps.get(state):
+            return self._steps_cut - found[0].steps_before - found[1]
+        return 0 if state == self._head else None
+
+    def is_near(self, state: State) -> bool:
+        """Far enough from the window's edge that joining will not end in starting over."""
+        found = self._steps.get(state)
+        return found is None or self._depth(found[0]) <= 3 / 4
+
+    async def take(self, state: State, member: Hashable) -> tuple[Block, int] | None:
+        """The block with the step after `state`, and that step's index; None if it is gone."""
+        while (found := self._steps.get(state)) is None:
+            if self.failure:
+                raise self.failure.copy()
+            if state != self._head:
+                return None
+            self._want()
+            await self._changed.wait()
+        kept, index = found
+        block = kept.block
+        kept.seen_by.add(member)
+        if self._ahead and kept is self._ahead[-1]:
+            self._want()  # one block is prepared ahead of the leader
+        self._retire_blocks()
+        return block, index
+
+    def close(self) -> None:
+        self._scope.cancel()
+        for reader in self._readers:
+            reader.close()
+        self.memory.close()
+        self._indexes.close()
+        self._ahead.clear()
+        self._tail.clear()
+        self._steps.clear()
+
+    def _want(self) -> None:
+        self._is_wanted = True
+        self._wanted.notify()
+
+    async def _produce(self, start: State) -> None:
+        plan = self._plan
+        limits, free = plan.sources[0].source.limits, self._resources.budget.free
+        cutter = Cutter(plan.schedule, start, limits, self.memory, free)
+        blocks = cutter.blocks(plan.course.events(start, self._readers))
+        try:
+            while True:
+                item = await self._resources.compute.run(next, blocks)
+                await checkpoint_if_cancelled()  # once closed, it must begin no reader
+                for reader in self._readers:
+                    reader.resume()
+                if isinstance(item, Block):
+                    self._publish(item)
+                    if item.steps[-1].is_last:
+                        return
+                    del item
+                    while not self._is_wanted:
+                        await self._wanted.wait()
+                elif item:
+                    await item.until()
+        except Exception as failure:
+            self.failure = reportable(failure)
+            self._changed.notify()
+
+    def _publish(self, block: Block) -> None:
+        kept = _Kept(block, self._steps_cut, self._bytes_cut)
+        self._ahead.append(kept)
+        self._steps |= {step.before: (kept, index) for index, step in enumerate(block.steps)}
+        self._steps_cut += len(block.steps)
+        self._bytes_cut += block.nbytes
+        last = block.steps[-1]
+        self._head, self.failure = None if last.end else last.after, last.failure
+        self._is_wanted = False
+        self._retire_blocks()
+        self._changed.notify()
+
+    def _retire_blocks(self) -> None:
+        while self._ahead and not self._is_awaited(self._ahead[0]):
+            self._tail.append(kept := self._ahead.popleft())
+            if self._tail_bytes and self._can_be_fetched_again(kept.block):
+                kept.block = kept.block.without_bytes(self.memory)
+            self._in_tail += kept.block.nbytes
+        while self._tail and self._in_tail >= self._tail_bytes:
+            block = self._tail.popleft().block
+            self._in_tail -= block.nbytes
+            for step in block.steps:
+                del self._steps[step.before]
+
+    def _is_awaited(self, kept: _Kept) -> bool:
+        return len(kept.seen_by) < self._plan.members and (
+            self._depth(kept) <= 1 or len(self._ahead) <= _FEWEST_BLOCKS
+        )
+
+    def _depth(self, kept: _Kept) -> float:
+        """How far behind it is, where 1 is the window's edge."""
+        size, steps = self._bytes_cut - kept.bytes_before, self._steps_cut - kept.steps_before
+        within_either = min(size / (_WINDOW_PER_MEMBER * self._plan.members), steps / _WINDOW_STEPS)
+        return max(within_either, size / self._most_bytes)
+
+    def _can_be_fetched_again(self, block: Block) -> bool:
+        """Whether it holds large records, as from an object store, that a request each will get."""
+        is_large = block.nbytes > len(block.references) * (LARGE_RECORD + ROW_BYTES)
+        return is_large and all(reader.is_plain for reader in self._readers)
+
+
+class Follower:
+    """One response's way through the steps. `feeds` lists the server's feeds, by group."""
+
+    def __init__(
+        self,
+        plan: FeedPlan,
+        start: State,
+        member: Hashable,
+        feeds: dict[Hashable, list[Feed]],
+        resources: Resources,
+    ) -> None:
+        self._plan = plan
+        self._state = start
+        self._member = member
+        self._feeds = feeds
+        self._resources = resources
+        self._group = plan.sharing_key or object()
+        self._feed: Feed | None = None
+
+    @property
+    def on_storage(self) -> bool:
+        return self._feed is not None and self._feed.on_storage
+
+    async def next_block(self) -> tuple[Block, int]:
+        """A block, and the index of the first step in it that comes next."""
+        while True:
+            await checkpoint_if_cancelled()  # once it has left, it must join no feed
+            if taken := await self._join(self._best_feed()).take(self._state, self._member):
+                self._state = taken[0].steps[-1].after
+                return taken
+
+    def leave(self) -> None:
+        if feed := self._feed:
+            self._feed = None
+            feed.followers -= 1
+            if not feed.followers:
+                feed.close()
+                self._feeds[self._group].remove(feed)
+                if not self._feeds[self._group]:
+                    del self._feeds[self._group]
+
+    def _best_feed(self) -> Feed | None:
+        """The one that is furthest on, or else oldest, so that a group which has split rejoins."""
+        own, state = self._feed, self._state
+        is_served = own is not None and own.lead(state) is not None
+        leads = {}
+        for feed in self._feeds.get(self._group, []):
+            # Whoever comes after an outage deserves a fresh try.
+            is_inviting = not feed.failure and (not is_served or feed.is_near(state))
+            if (feed is own or is_inviting) and (lead := feed.lead(state)) is not None:
+                leads[feed] = lead
+        return max(leads, key=leads.__getitem__, default=None)
+
+    def _join(self, feed: Feed | None) -> Feed:
+        """Given None, it starts one."""
+        if feed is None or feed is not self._feed:
+            self.leave()
+            if feed is None:
+                feed = Feed(self._plan, self._state, self._resources)
+                self._feeds.setdefault(self._group, []).append(feed)
+            self._feed = feed
+            feed.followers += 1
+        return feed

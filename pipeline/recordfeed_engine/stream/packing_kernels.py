@@ -1,0 +1,68 @@
+"""Fills planned rows. A piece whose owner is negative is a record at fault, and becomes padding."""
+
+from __future__ import annotations
+
+from recordfeed_engine.batch.parsing.column_kernels import fill
+from recordfeed_engine.core.native.intrinsics import copy, store32
+from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, kernel
+from recordfeed_engine.order.reference_kernels import FIRST, LENGTH
+
+
+@kernel
+def fill_rows(
+    values: Bytes,
+    starts: Ints,
+    counts: Ints,
+    pieces: Table,
+    owners: Ints,
+    splits: Ints,
+    length: int,
+    eos: Bytes,
+    pad: Bytes,
+    out: MutableBytes,
+) -> None:
+    """Record r has `counts[r]` values from `starts[r]` on, and then `eos`.
+
+    With no `counts`, it has one value, which stands for each of its tokens.
+    """
+    item = len(pad)
+    for row in range(len(splits) - 1):
+        to = row * length * item
+        for piece in range(splits[row], splits[row + 1]):
+            owner, end = owners[piece], to + pieces[piece, LENGTH] * item
+            if owner < 0:
+                fill(out, to, end, pad)
+            elif not len(counts):
+                fill(out, to, end, values[owner * item : owner * item + item])
+            else:
+                first = min(pieces[piece, FIRST], counts[owner])
+                size = min(counts[owner] - first, pieces[piece, LENGTH]) * item
+                copy(out, to, values, (starts[owner] + first) * item, size)
+                fill(out, to + size, end, eos)
+            to = end
+        fill(out, to, (row + 1) * length * item, pad)
+
+
+@kernel
+def number_segments(
+    pieces: Table,
+    owners: Ints,
+    splits: Ints,
+    length: int,
+    segment_ids: MutableBytes,
+    positions: MutableBytes,
+) -> None:
+    """Both outputs are int32."""
+    for row in range(len(splits) - 1):
+        to, segment = row * length, 0
+        for piece in range(splits[row], splits[row + 1]):
+            is_sound, tokens = int(owners[piece] >= 0), pieces[piece, LENGTH]
+            segment += is_sound
+            for position in range(tokens):
+                store32(segment_ids, 4 * (to + position), segment * is_sound)
+            for position in range(tokens):
+                store32(positions, 4 * (to + position), position * is_sound)
+            to += tokens
+        for token in range(to, (row + 1) * length):
+            store32(segment_ids, 4 * token, 0)
+            store32(positions, 4 * token, 0)

@@ -1,0 +1,277 @@
+"""One response's batches: made in parallel, and handed over in order."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from recordfeed_engine.batch.messages.base import Render
+from recordfeed_engine.core.activity import CAUSES
+from recordfeed_engine.core.errors import Error, reportable
+from recordfeed_engine.core.limits import KIB, MIB
+from recordfeed_engine.core.memory import Allowance, Meter
+from recordfeed_engine.core.resources import Resources
+from recordfeed_engine.core.tasks import Signal, until_cancelled
+from recordfeed_engine.order.events import End
+from recordfeed_engine.order.steps import Block, log_skipped, too_many_errors
+from recordfeed_engine.stream.feed import Follower
+from recordfeed_engine.stream.fetch import Changed
+from recordfeed_engine.stream.job import Job, Outcome
+from recordfeed_engine.stream.plan import StreamPlan
+
+_JOB_BYTES = 16 * MIB
+_MOST_STEPS_PER_JOB = 256
+_SHARE_OF_FREE_MEMORY = 8
+_MEMORY_FLOOR = 256 * KIB
+
+
+@dataclass(slots=True)
+class Batch:
+    fields: dict[str, Any]  # of its message, all but the features
+    body: Any  # the features, rendered
+
+
+@dataclass(slots=True)
+class _Pending:
+    outcomes: list[Outcome]
+    meter: Meter
+    is_done: bool = False
+    on_storage: bool = False
+    failure: Error | None = None
+
+
+class Stream:
+    """A consumer that stops calling `next` stops the jobs, then the feed, then the readers."""
+
+    def __init__(
+        self,
+        plan: StreamPlan,
+        follower: Follower,
+        render: Render,
+        resources: Resources,
+        on_close: Callable[["Stream"], None],
+    ) -> None:
+        self.plan = plan
+        self._on_close = on_close
+        self._follower = follower
+        self._render = render
+        self._resources = resources
+        self._memory = Allowance(
+            resources.budget, "batches", _MEMORY_FLOOR, keep_peak=True, remedy="lower batch_size"
+        )
+        self._pending: deque[_Pending] = deque()
+        self._handed_over: Meter | None = None  # stays charged until the consumer asks again
+        self._ready, self._room = Signal(), Signal()
+        # Until a batch has been measured, one at a time.
+        self._steps_per_job = self._most_jobs = 1
+        self._is_awaited = self._has_parsed = False
+        self._errors: Counter[tuple[int, int]] = Counter()  # by source and epoch
+        self._warnings = list(plan.warnings)
+        self._state, self._next_index = plan.start, plan.first_index
+        self._end: End | None = None
+        self._too_long = self._truncated = 0
+        self.reason: str | None = None
+        self.failure: Error | None = None
+        self.batches = self.records = self.skipped = self.dropped = 0
+        self.started = time.monotonic()
+        self.waited = dict.fromkeys(CAUSES, 0.0)
+        self._scope = resources.tasks.start(self._pump)
+
+    @property
+    def waiting_for(self) -> str:
+        if not self._is_awaited:
+            return "client"
+        on_storage = self._pending[0].on_storage if self._pending else self._follower.on_storage
+        return "storage" if on_storage else "parsing"
+
+    async def next(self) -> list[Batch]:
+        """The next few batches, or none at the end. A failure is raised in its place in order."""
+        batches: list[Batch] = []
+        self._release()
+        while not batches and not self.reason:
+            self._release()
+            job = await self._next_job()
+            try:
+                for outcome in job.outcomes:
+                    batches += self._account(outcome)
+            except Error as failure:
+                self.failure = reportable(failure)
+            self._adapt(job)
+        self._resources.totals.batches += len(batches)
+        return batches
+
+    def cursor(self) -> str:
+        """Continues after all that `next` has returned."""
+        return self.plan.cursors.write(self._state, self._next_index)
+
+    def end_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"type": "end", "reason": self.reason, "cursor": self.cursor()}
+        for name in ("batches", "records", "skipped", "dropped"):
+            fields[name] = getattr(self, name)
+        if self._end and self._end.source is not None:
+            fields["source"] = self._end.source
+        if self.plan.options.pack or self.plan.options.batch_by_length:
+            fields |= {"too_long": self._too_long, "truncated": self._truncated}
+        return fields | ({"warnings": self._warnings} if self._warnings else {})
+
+    def fail(self, error: Error) -> None:
+        """End the stream now, with whatever is still queued left undelivered."""
+        self.failure = self.failure or error
+        self._ready.notify()
+
+    def close(self) -> None:
+        self._scope.cancel()
+        self._pending.clear()
+        self._follower.leave()
+        self._memory.close()
+        self._on_close(self)
+
+    def _release(self) -> None:
+        if self._handed_over:
+            self._handed_over.release()
+            self._handed_over = None
+            self._room.notify()
+
+    async def _next_job(self) -> _Pending:
+        self._is_awaited = True
+        try:
+            while not self.failure and not (self._pending and self._pending[0].is_done):
+                await self._ready.wait()
+        finally:
+            self._is_awaited = False
+        self.failure = self.failure or self._pending[0].failure
+        if self.failure:
+            raise self.failure.copy()
+        self._handed_over = self._pending[0].meter
+        return self._pending.popleft()
+
+    def _account(self, outcome: Outcome) -> list[Batch]:
+        step = outcome.step
+        if step.skipped or outcome.skipped:
+            self._count_skips(outcome)
+        if failure := step.failure or outcome.failure:
+            raise failure.copy()
+        self.dropped += step.dropped
+        self._too_long += step.too_long.records
+        self._truncated += step.too_long.tokens
+        self._state, self._next_index = step.after, outcome.index + (step.stop > step.start)
+        if end := step.end:
+            self._end, self.reason = end, end.reason
+            if end.was_empty:
+                self._warnings.append(self.plan.no_records())
+        if not outcome.wanted:
+            return []
+        self.batches += 1
+        self.records += outcome.size
+        self._resources.totals.records += outcome.size
+        if self.batches == self.plan.options.max_batches:
+            self.reason = self.reason or "max_batches"
+        fields = {
+            "type": "batch",
+            "index": outcome.index,
+            "epoch": step.epoch,
+            "size": outcome.size,
+            "cursor": self.cursor(),
+            "skipped": self.skipped,
+        }
+        if self.plan.edition:
+            fields["edition"] = self.plan.edition
+        if self._warnings:
+            fields["warnings"], self._warnings = self._warnings, []
+        return [Batch(fields, outcome.body)]
+
+    def _count_skips(self, outcome: Outcome) -> None:
+        for skipped in outcome.skipped:
+            log_skipped(skipped.error)
+        places = outcome.step.skipped + [(each.source, each.epoch) for each in outcome.skipped]
+        self.skipped += len(places)
+        self._resources.totals.skipped += len(places)
+        max_errors = self.plan.options.max_errors
+        for source, epoch in places:
+            self._errors[source, epoch] += 1
+            self._errors.pop((source, epoch - 2), None)
+            if self._errors[source, epoch] > max_errors:
+                raise too_many_errors(max_errors, epoch)
+
+    def _adapt(self, job: _Pending) -> None:
+        """Size the coming jobs by what this one took: one for each thread, as memory allows."""
+        if parsed := sum(outcome.wanted for outcome in job.outcomes):
+            bytes_per_step = job.meter.total // parsed + 1
+            room = (self._resources.budget.free + self._memory.reserved) // _SHARE_OF_FREE_MEMORY
+            # A job's ranks keep the threads busy together. Two more are being sent and waiting.
+            useful = -(-self._resources.compute.size // self.plan.feed.members) + 2
+            steps = min(_JOB_BYTES, room // useful) // bytes_per_step
+            self._steps_per_job = max(1, min(steps, _MOST_STEPS_PER_JOB))
+            self._most_jobs = max(1, min(room // (bytes_per_step * self._steps_per_job), useful))
+            self._room.notify()
+
+    async def _pump(self) -> None:
+        async with anyio.create_task_group() as jobs:
+            try:
+                await self._start_jobs(jobs)
+            except Exception as failure:
+                self._pending.append(_Pending([], self._meter(), True, failure=reportable(failure)))
+                self._ready.notify()
+        self._follower.leave()
+
+    async def _start_jobs(self, jobs: TaskGroup) -> None:
+        plan, options = self.plan, self.plan.options
+        passed, taken, ended = 0, 0, False  # of the steps: all so far, and this member's
+        while not ended:
+            block, first = await self._follower.next_block()
+            outcomes: list[Outcome] = []
+            parsing = 0
+            for number, step in enumerate(block.steps[first:], first + 1):
+                is_turn = passed % options.step_stride == options.step_offset
+                mine = is_turn and step.stop > step.start
+                outcomes.append(Outcome(step, plan.first_index + passed, mine))
+                passed, taken, parsing = passed + 1, taken + mine, parsing + mine
+                ended = step.is_last or (mine and taken == options.max_batches)
+                # A short rest of the block is not worth a job of its own.
+                rest, short = len(block.steps) - number, self._steps_per_job // 2
+                is_full = parsing >= self._steps_per_job and rest > short * options.step_stride
+                if ended or is_full or not rest:
+                    while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
+                        await self._room.wait()
+                    self._start_job(jobs, block, outcomes, parsing)
+                    outcomes, parsing = [], 0
+                if ended:
+                    break
+
+    def _start_job(
+        self, jobs: TaskGroup, block: Block, outcomes: list[Outcome], parsing: int
+    ) -> None:
+        self._pending.append(pending := _Pending(outcomes, self._meter(), is_done=not parsing))
+        if not parsing:
+            self._ready.notify()
+            return
+        job = Job(self.plan, block, outcomes, self._render, pending.meter)
+        job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
+        jobs.start_soon(until_cancelled, partial(self._run_job, job, pending))
+
+    async def _run_job(self, job: Job, pending: _Pending) -> None:
+        resources = self._resources
+        try:
+            if not await resources.compute.run(job.run):
+                pending.on_storage = True
+                await job.fetch.read_rest(resources)
+                pending.on_storage = False
+                await resources.compute.run(job.finish)
+            resources.totals.bytes_read += job.fetch.bytes_read
+            if job.absent:
+                self._warnings += await self.plan.warn_of_absent(job.absent)
+        except Changed as changed:
+            pending.failure = changed.error()
+            await self.plan.catalog.indexer.forget(changed.file)
+        except Exception as failure:
+            pending.failure = reportable(failure)
+        pending.is_done = True
+        self._ready.notify()
+
+    def _meter(self) -> Meter:
+        return Meter(self.plan.catalog.limits, self._memory)

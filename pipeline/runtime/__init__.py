@@ -1,1 +1,0 @@
-"""What every stage stands on: errors, limits, memory, threads and tasks."""
