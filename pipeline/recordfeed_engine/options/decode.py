@@ -29,6 +29,7 @@ from recordfeed_engine.options.base import (
 
 _Range = Annotated[tuple[FiniteFloat, FiniteFloat], Attr("list.f", "list.i")]
 _IMAGE_ONLY = ("size", "crop", "resize", "scale", "ratio", "interpolation", "flip", "view", "box")
+_TOKENIZER_FIELDS = ("tokenizer", "special_tokens")
 _LONGEST_SIDE = 1 << 16
 _MOST_RATIO = 1000
 
@@ -39,6 +40,10 @@ class DecodeSpec(Options):
     image: Annotated[Mode, choice(*MODES)] | None = Field(
         None, description="It is an image: `rgb`, `gray`, `rgba`, `gray16` or `float32`."
     )
+    tokenizer: Text | None = Field(
+        None, description="It is text, and this `tokenizer.json` under ROOT turns it into ids."
+    )
+    special_tokens: Flag = Field(True, description="Add the tokenizer's special tokens.")
     inflate: Flag = Field(False, description="It is zlib or gzip, and is inflated first.")
     shape: Dimensions | None = Field(None, description="Of one decoded string; -1 is unknown.")
     shape_key: Text | None = Field(None, description="The key that holds each raw array's shape.")
@@ -80,14 +85,20 @@ class DecodeSpec(Options):
         return bool(getattr(self, name) != type(self).model_fields[name].default)
 
     def _check(self) -> None:
+        if self.tokenizer is not None:
+            others = [name for name in type(self).model_fields if name not in _TOKENIZER_FIELDS]
+            if other := next(filter(self._is_set, others), None):
+                raise InvalidArgument(f"decode.tokenizer cannot be combined with decode.{other}")
+            return
         forms = sum(form is not None for form in (self.raw, self.tensor, self.image))
         shape = self.shape or ()
         knows_shapes = self.image or self.shape_key is not None or (self.tensor and self.pad)
         stray = [name for name in _IMAGE_ONLY if self._is_set(name) and not self.image]
         refuse(
+            (not self.special_tokens, "decode.special_tokens needs decode.tokenizer"),
             (
                 forms > 1 or not (forms or self.inflate),
-                "decode takes exactly one of raw and tensor, or image, or inflate alone",
+                "decode takes exactly one of raw and tensor, or image, tokenizer or inflate alone",
             ),
             (STRING in (self.raw, self.tensor), "decode's raw and tensor take a numeric type"),
             (stray, f"decode.{stray and stray[0]} applies only to an image"),
