@@ -19,7 +19,7 @@ _this_thread = threading.local()
 
 
 class Usage:
-    """The CPU time in pools that some tasks have had together."""
+    """The CPU time that one request or stream has had in the pools, with all of its tasks."""
 
     seconds = 0.0
 
@@ -30,9 +30,10 @@ usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
 class Pool:
     """Threads start as they are needed, and end when they have long had nothing to do.
 
-    A hop costs less than anyio's or an executor's, and a thread that is stuck on a dead disk does
-    not keep the process from exiting. With `express`, callers that have had little time so far get
-    threads of their own, so that a light request never queues behind heavy streams.
+    Handing a call to one of these threads costs less than with anyio's or an executor's, and a
+    thread that is stuck on a dead disk does not keep the process from exiting. With `express`,
+    callers that have used little CPU time so far run on a second set of threads, so that a light
+    request never queues behind heavy streams.
     """
 
     def __init__(self, name: str, size: int, express: bool = False) -> None:
@@ -48,8 +49,9 @@ class Pool:
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
         """Cancelling the future abandons the call, so keep each call short."""
-        used = usage.get()
-        if self._express and (used is None or used.seconds < _LIGHT_SECONDS):
+        if (used := usage.get()) is None:
+            usage.set(used := Usage())  # the calling task keeps it, and the tasks that it starts
+        if self._express and used.seconds < _LIGHT_SECONDS:
             return self._express.run(function, *arguments)
         loop = asyncio.get_running_loop()
         future = loop.create_future()
@@ -96,7 +98,7 @@ class Pool:
 
 
 def _settle(
-    future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any, used: Usage | None
+    future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any, used: Usage
 ) -> None:
     result = failure = None
     began = time.thread_time()
@@ -105,8 +107,7 @@ def _settle(
             result = function(*arguments)
     except BaseException as error:
         failure = _ordinary(error)
-    if used:
-        used.seconds += time.thread_time() - began
+    used.seconds += time.thread_time() - began
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
     del future, failure  # a failure refers to this frame, which must not refer back
@@ -130,7 +131,7 @@ def share(work: Callable[[int], None], count: int) -> None:
     The caller waits only for numbers that another thread has begun, so a busy pool cannot
     deadlock. The first failure is raised once those are done.
     """
-    shared = _Shared(work, count)
+    shared = _SharedWork(work, count)
     if pool := getattr(_this_thread, "pool", None):
         for _ in range(min(count, pool.size) - 1):
             pool._submit(shared.take_part)
@@ -138,31 +139,37 @@ def share(work: Callable[[int], None], count: int) -> None:
     shared.finish()
 
 
-class _Shared:
+class _SharedWork:
+    """Hands out each number once. The lock is needed on Python builds that have no GIL."""
+
     def __init__(self, work: Callable[[int], None], count: int) -> None:
         self._work = work
         self._numbers = iter(range(count))
         self._failures: list[Exception] = []
-        self._threads = 0
-        self._left = threading.Condition()
+        self._working_threads = 0
+        self._lock = threading.Condition()
 
     def take_part(self) -> None:
-        with self._left:
-            self._threads += 1
+        with self._lock:
+            self._working_threads += 1
         try:
-            while not self._failures and (number := next(self._numbers, None)) is not None:
+            while (number := self._next_number()) is not None:
                 self._work(number)
         except BaseException as error:
             self._failures.append(_ordinary(error))
-        with self._left:
-            self._threads -= 1
-            self._left.notify()
+        with self._lock:
+            self._working_threads -= 1
+            self._lock.notify()
 
     def finish(self) -> None:
-        with self._left:
-            self._left.wait_for(lambda: not self._threads)
-            self._numbers = iter(range(0))
+        with self._lock:
+            self._lock.wait_for(lambda: not self._working_threads)
             del self._work  # a call that is still queued must not keep the batch alive
+            self._numbers = iter(range(0))
         if self._failures:
             del self._failures[1:]
             raise self._failures.pop()
+
+    def _next_number(self) -> int | None:
+        with self._lock:
+            return None if self._failures else next(self._numbers, None)

@@ -1,5 +1,7 @@
+import asyncio
 import os
 import threading
+import time
 from contextlib import closing
 from functools import partial
 
@@ -64,3 +66,18 @@ async def test_a_light_caller_does_not_queue_behind_a_heavy_one():
         usage.reset(token)
         await pool.run(released.set)
         assert await stuck
+
+
+async def test_a_request_stops_being_light_once_it_has_computed_for_a_while():
+    def compute():
+        began = time.thread_time()
+        while time.thread_time() - began < 0.025:
+            pass
+        return threading.current_thread()
+
+    async def request():
+        return [await pool.run(compute), await pool.run(threading.current_thread)]
+
+    with closing(Pool("test", 1, express=True)) as pool:
+        first, second = [await asyncio.create_task(request()) for _ in range(2)]
+    assert first[0] is not first[1] and second == first
