@@ -166,7 +166,9 @@ def read_shape(value: Any, context: Context) -> Shape:
     shape = tuple(-1 if size is None else whole_number(size) for size in sizes)
     if any(size < -1 for size in shape):
         raise InvalidArgument(f"the shape {quoted(list(shape))} has a negative size")
-    context.limits.check("max_tensor_bytes", declared_bytes(shape), "bytes in the shape")
+    # A shape alone allocates nothing, so it is refused only if no batch could hold one such value.
+    # Defaults and padding that are built from it count against --max-tensor-bytes.
+    context.limits.check("max_batch_bytes", declared_bytes(shape, 1), "values in the shape")
     return shape
 
 
