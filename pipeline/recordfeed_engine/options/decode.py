@@ -64,6 +64,11 @@ class DecodeSpec(Options):
     view: Count = Field(0, description="Each number gives other random choices.")
     box: Flag = Field(False, description="Add `NAME_box`: top, left, height, width, flipped.")
 
+    @property
+    def shape_keys(self) -> tuple[str, ...]:
+        """No key, the one that holds whole shapes, or one key for each dimension."""
+        return (self.shape_key,) if isinstance(self.shape_key, str) else tuple(self.shape_key or ())
+
     def conversion(self, limits: Limits) -> Conversion:
         self._check()
         array, inflation = None, None

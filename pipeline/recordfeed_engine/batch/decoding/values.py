@@ -56,6 +56,8 @@ class Decoded:
 
     values: Tensor
     extras: dict[str, Array] = field(default_factory=dict)  # by the suffix of the output's name
+    # Marks the values that were decoded although they are damaged, and says what is wrong.
+    damaged: BadValues | None = None
 
 
 def typical(rows: Array) -> int:

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.native.jit import Bytes, Ints
 from recordfeed_engine.core.tensors import kernels
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY, STRING, DType
@@ -170,6 +171,8 @@ class Features(Mapping[str, Feature]):
         self.loose = loose
         self.slabs = slabs
         self.names = names or tuple(loose)
+        # By row, the records that hold an image which was decoded although it is damaged.
+        self.damaged: dict[int, Error] = {}
 
     def __getitem__(self, name: str) -> Feature:
         for slab in self.slabs:
