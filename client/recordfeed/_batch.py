@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from recordfeed._arrays import Rows, chosen_rows
+from recordfeed._arrays import Rows, chosen_rows, to_numpy
 from recordfeed._parts import Padded, Parts, Ragged, Sparse
 
 __all__ = ["Batch", "Padded", "Ragged", "Sparse"]  # stored pickles look for the parts here
@@ -16,16 +16,24 @@ class Batch(dict[str, Any]):
 
     index: int
     epoch: int
-    size: int
+    size: int  # the real rows; any copies that pad the batch come after them
     cursor: str
     skipped: int  # so far in this response
-    _edition: str  # of the files, for a reconnection
+    _edition: str  # identifies the files' versions, so that a reconnection notices a change
+    _step_size: int = 0  # the real rows of all ranks together, if the server pads the step
+    _copies: int = 0  # the rows that pad a batch which has no `_valid` to mark them
 
     def take(self, rows: Any) -> Self:
         """The rows that a slice, a mask or indices choose. Of the attributes, `size` changes."""
-        chosen = chosen_rows(rows, self.size)
+        if "_valid" in self:
+            is_real = to_numpy(self["_valid"])
+        else:
+            is_real = np.arange(self.size + self._copies) < self.size
+        chosen = chosen_rows(rows, len(is_real))
         taken = self._with({name: _rows_of(feature, chosen) for name, feature in self.items()})
-        taken.size = len(np.arange(self.size)[chosen])
+        taken.size = int(is_real[chosen].sum())
+        if self._copies:
+            taken._copies = len(is_real[chosen]) - taken.size
         return taken
 
     def to_arrow(self) -> Any:

@@ -23,6 +23,8 @@ def count_batches(attempts: Attempts, options: Mapping[str, Any]) -> Plan[int]:
     for name in given_options(options, _UNCOUNTABLE):
         raise TypeError(f"with {name}, only an endless stream with max_batches has a length")
     request = given_options(options, _CHOOSING + _SNAPSHOT) | {"count": True}
+    if "rows(" in str(options.get("where")):  # a feature's spec says how wide its rows are
+        request |= given_options(options, ("features", "sequence_features"))
     listing = yield from attempts.call("POST", "/v1/files", request)
     batch_size = 1 if listing.get("batched") else number("batch_size", 32)
     shard = listing["files"][number("shard_index", 0) :: max(number("num_shards", 1), 1)]
