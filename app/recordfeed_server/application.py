@@ -10,6 +10,7 @@ import anyio
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.routing import Match
 
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
 from recordfeed_engine.core.memory import Budget
@@ -34,6 +35,7 @@ class Application(FastAPI):
 
     def __init__(self, settings: Settings | None = None) -> None:
         settings = settings or Settings()
+        settings.protect_state()
         engine = Engine(
             settings.root,
             settings,
@@ -63,6 +65,7 @@ class Application(FastAPI):
             exception_handlers={HTTPException: _no_such_route},
         )
         self.state.engine = engine
+        self.state.settings = settings
         self.state.large_requests = anyio.CapacityLimiter(1)
         self.state.small_requests = anyio.CapacityLimiter(engine.resources.compute.size + 2)
         self.add_middleware(Guard, settings, engine, self.startup, self.request_memory)
@@ -77,4 +80,15 @@ class Application(FastAPI):
 async def _no_such_route(request: Request, failure: HTTPException) -> Response:
     kind = NotFound if failure.status_code == 404 else InvalidArgument
     error = kind(f"{failure.detail}: {request.method} {quoted(request.scope['path'])}; see /docs")
-    return json_response({"error": error.as_json()}, failure.status_code, failure.headers)
+    headers = None if kind is NotFound else {"Allow": ", ".join(_methods_for(request))}
+    return json_response({"error": error.as_json()}, failure.status_code, headers)
+
+
+def _methods_for(request: Request) -> list[str]:
+    """Starlette would name only those of the first route that has the request's path."""
+    return [
+        method
+        for method in ("GET", "HEAD", "POST", "DELETE")
+        for route in request.app.routes
+        if route.matches(request.scope | {"method": method})[0] is Match.FULL
+    ]

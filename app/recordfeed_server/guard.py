@@ -1,6 +1,8 @@
 """Stands before every route: decides who may ask, and gives every failure the one error shape."""
 
 import hmac
+import logging
+import os
 import re
 from collections.abc import Callable
 from contextlib import closing
@@ -12,10 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from recordfeed_engine.core.errors import PermissionDenied, Unauthenticated, quoted, reportable
 from recordfeed_engine.engine import Engine
+from recordfeed_server.accounts import Accounts, can_tell_accounts
 from recordfeed_server.request_memory import MEMORY, RequestMemory
 from recordfeed_server.responses import error_response
+from recordfeed_server.sending import DIRECT
 from recordfeed_server.settings import Settings, is_loopback
 from recordfeed_server.startup import Startup
+
+log = logging.getLogger("recordfeed")
 
 _PUBLIC = re.compile(r"/(|healthz|readyz|docs|openapi\.json|static/.*)")
 _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d+)?")
@@ -34,9 +40,16 @@ class Guard:
         self._engine = engine
         self._startup = startup
         self._memory = memory
-        self._token = settings.token and settings.token.get_secret_value().strip().encode()
+        self._token = settings.token and os.fsencode(settings.token.get_secret_value().strip())
         self._local_only = not self._token and is_loopback(settings.host)
         self._no_auth = settings.no_auth
+        owner_only = not (self._token or self._no_auth)
+        self._accounts = Accounts() if owner_only and can_tell_accounts() else None
+        if owner_only and not self._accounts:
+            log.warning(
+                "this system does not tell whose a connection is, so every account on it can "
+                "read the data; set RECORDFEED_TOKEN to prevent that"
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -56,8 +69,9 @@ class Guard:
                 route = scope["path"].removeprefix(scope.get("root_path", ""))
                 public = bool(_PUBLIC.fullmatch(route))
                 self._check_host(scope, public)
-                self._check(Headers(scope=scope), public)
+                _check_site(Headers(scope=scope), public)
                 if not public:
+                    self._authenticate(scope)
                     await self._startup.wait()
                 await self._app(scope, receive, send_noting_start)
             except ClientDisconnect:
@@ -89,15 +103,34 @@ class Guard:
                 "set RECORDFEED_TOKEN to use other names"
             )
 
-    def _check(self, headers: Headers, public: bool) -> None:
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
-        foreign_origin = origin is not None and origin.partition("://")[2].lower() != host.lower()
-        # An image or script tag sends no Origin.
-        foreign_fetch = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not public
-        if foreign_origin or foreign_fetch:
-            raise PermissionDenied("requests from another site's pages are refused")
-        if self._token and not public:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(given.strip().encode("latin-1"), self._token)
-            if not matches or scheme.lower() != "bearer":
+    def _authenticate(self, scope: Scope) -> None:
+        if self._token:
+            # Starlette decodes a header as Latin-1, so this gives back the bytes that were sent.
+            header = Headers(scope=scope).get("authorization", "").encode("latin-1")
+            scheme, _, given = header.partition(b" ")
+            if not hmac.compare_digest(given.strip(), self._token) or scheme.lower() != b"bearer":
                 raise Unauthenticated("send the server's token as `Authorization: Bearer TOKEN`")
+        elif self._accounts and not _comes_from_owner(scope, self._accounts):
+            raise Unauthenticated(
+                "a server without a token answers only to the account that started it, and to "
+                "root; to admit others, start it with RECORDFEED_TOKEN or --no-auth"
+            )
+
+
+def _comes_from_owner(scope: Scope, accounts: Accounts) -> bool:
+    client, server = scope.get("client"), scope.get("server")
+    if DIRECT not in scope.get("state", {}):  # under another ASGI server
+        if not (server and server[1] and accounts.is_listening(server)):
+            return True  # the caller is in this process, or on a Unix socket
+        if "x-forwarded-for" in Headers(scope=scope):
+            return False  # that server has put the header's address in place of the real one
+    return bool(client and server and accounts.is_owner_or_root(client, server))
+
+
+def _check_site(headers: Headers, public: bool) -> None:
+    host, origin = headers.get("host", "localhost"), headers.get("origin")
+    foreign_origin = origin is not None and origin.partition("://")[2].lower() != host.lower()
+    # An image or script tag sends no Origin.
+    foreign_fetch = headers.get("sec-fetch-site") in ("cross-site", "same-site") and not public
+    if foreign_origin or foreign_fetch:
+        raise PermissionDenied("requests from another site's pages are refused")

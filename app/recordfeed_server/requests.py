@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import anyio
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
-from recordfeed_engine.core.errors import reportable
+from recordfeed_engine.core.errors import InvalidArgument, reportable
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.tasks import until_cancelled
 from recordfeed_engine.engine import Engine
@@ -32,6 +32,16 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*["\]])')
 def engine_of(connection: HTTPConnection) -> Engine:
     engine: Engine = connection.app.state.engine
     return engine
+
+
+def require_primary(connection: HTTPConnection) -> None:
+    """Named streams and snapshots live on one server. If each replica behind a balancer made its
+    own stream of one name, the consumers together would get every record several times."""
+    if primary := connection.app.state.settings.primary:
+        raise InvalidArgument(
+            f"this is one of several replicas; named streams and snapshots are at {primary}",
+            primary=primary,
+        )
 
 
 async def on_thread(connection: HTTPConnection, work: Callable[[], Result]) -> Result:

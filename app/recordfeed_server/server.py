@@ -1,12 +1,13 @@
 """Runs the application on uvicorn, from the first kernel to the last message."""
 
-import asyncio
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType
@@ -36,16 +37,20 @@ _OPEN_MAX = 10240  # macOS has no hard limit on descriptors, but refuses a soft 
 
 
 class Server(uvicorn.Server):
-    """Listens from construction on, so `url` is known before `run` is called."""
+    """Listens from construction on, so `url` is known before `run` is called.
 
-    def __init__(self, settings: Settings) -> None:
+    Given a `listener`, it serves on that socket and opens none of its own.
+    """
+
+    def __init__(self, settings: Settings, listener: socket.socket | None = None) -> None:
         keep_freed_memory()
         _allow_many_descriptors()
-        self._listener = _listen(settings.host, settings.port)
+        self._listener = listener or _listen(settings.host, settings.port)
         self._app = Application(settings)
         self.engine: Engine = self._app.state.engine
         self.ready = threading.Event()
         self._broken = False
+        self._interrupts = 0  # times that Ctrl-C was pressed
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         scheme = "https" if settings.tls_cert else "http"
         self.url = f"{scheme}://{host}:{self._listener.getsockname()[1]}"
@@ -66,22 +71,31 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=_GRACE_SECONDS + 1,
                 log_config=None,
                 access_log=False,
+                proxy_headers=False,  # the guard needs the address that really connected
                 server_header=False,
             )
         )
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # uvicorn restores the handler that it found, so this one also covers the exit.
+            signal.signal(signal.SIGINT, self.handle_exit)
         super().run([self._listener])
         if self._broken:
             raise Internal("the kernels could not be compiled")
+        if self._interrupts:
+            raise KeyboardInterrupt
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn would end by raising SIGTERM again, which skips the removal of temporary files
-        and makes an orderly stop look like a failure."""
-        if sig == signal.SIGTERM:
-            self.should_exit = True
-        else:
-            super().handle_exit(sig, frame)
+        """A signal begins an orderly stop. A second Ctrl-C hurries it, and a third cuts it off.
+
+        uvicorn's own handler would raise SIGTERM again at the end, which leaves temporary files
+        behind, and on a second Ctrl-C would abandon the application in mid-task.
+        """
+        self.should_exit = True
+        self._interrupts += sig == signal.SIGINT
+        if self._interrupts > 2:
+            os._exit(128 + signal.SIGINT)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -93,16 +107,22 @@ class Server(uvicorn.Server):
         self._upkeep.cancel()
         self.engine.stop()
         self._app.startup.give_up()
-        await anyio.sleep(_LAME_SECONDS)
-        with anyio.move_on_after(_LAST_MESSAGE_SECONDS):
-            while self.engine.streams and not self.force_exit:
-                await anyio.sleep(0.05)
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._drop_connections)
+        await self._wait_unless_hurried(_LAME_SECONDS)
+        await self._wait_unless_hurried(_LAST_MESSAGE_SECONDS, lambda: not self.engine.streams)
+        self.engine.resources.tasks.start(self._drop_connections)
         await super().shutdown(sockets)
         self._senders.close()
 
-    def _drop_connections(self) -> None:
+    async def _wait_unless_hurried(
+        self, seconds: float, until: Callable[[], bool] = lambda: False
+    ) -> None:
+        with anyio.move_on_after(seconds):
+            while self._interrupts < 2 and not until():
+                await anyio.sleep(0.05)
+
+    async def _drop_connections(self) -> None:
         """A handler then ends as if its client had left; cancelled, it would log a traceback."""
+        await self._wait_unless_hurried(_GRACE_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

@@ -9,10 +9,17 @@ from typing import Literal, Self
 from pydantic import ByteSize, Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from recordfeed_engine.core.limits import MIB, Limits
+from recordfeed_engine.core.limits import GIB, MIB, Limits
 from recordfeed_engine.core.machine import usable_memory
+from recordfeed_engine.core.private_folders import close_to_others
 
+_USUAL_MEMORY_LIMIT = 4 * GIB
 _BESIDE_THE_LIMIT = 512 * MIB  # for the process itself
+
+
+def default_memory_limit(memory: int) -> int:
+    """A quarter of so much memory, but 4 GiB if that is more and leaves the process its room."""
+    return max(memory // 4, min(_USUAL_MEMORY_LIMIT, memory - _BESIDE_THE_LIMIT))
 
 
 def is_loopback(host: str) -> bool:
@@ -45,15 +52,18 @@ class Settings(BaseSettings, Limits):
     )
     follow_symlinks: bool = Field(default=False, description="Follow links that leave ROOT.")
     token: SecretStr | None = None  # no flag, since command lines are visible to other users
-    no_auth: bool = Field(default=False, description="Listen beyond loopback without a token.")
+    no_auth: bool = Field(default=False, description="Admit anyone who can connect, with no token.")
+    primary: str | None = Field(
+        default=None,
+        description="Behind a balancer: the URL of the server for named streams and snapshots.",
+    )
     tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
     tls_key: FilePath | None = Field(default=None, description="Its key, if in a separate file.")
     log_format: Literal["text", "json"] = Field(default="text", description="`text` or `json`.")
 
     def model_post_init(self, _: object) -> None:
-        if "memory_limit" not in self.model_fields_set and (allowed := usable_memory()):
-            fitting = max(allowed - _BESIDE_THE_LIMIT, allowed // 4)
-            self.memory_limit = ByteSize(min(self.memory_limit, fitting))
+        if "memory_limit" not in self.model_fields_set:
+            self.memory_limit = ByteSize(default_memory_limit(usable_memory()))
             self.model_fields_set.remove("memory_limit")  # each node of a cluster finds its own
 
     def state_folder(self) -> Path | None:
@@ -70,6 +80,12 @@ class Settings(BaseSettings, Limits):
         """By default one for all ROOTs, since an index belongs to its file, however it is found."""
         state = self.state_folder()
         return state and (state if self.state_dir else state.parent) / "index"
+
+    def protect_state(self) -> None:
+        """Close what is stored already to other accounts. A --state-dir may have other uses, so
+        there only the server's own folders are closed."""
+        if indexes := self.index_folder():
+            close_to_others(indexes if self.state_dir else default_state_folder())
 
     @model_validator(mode="after")
     def _check(self) -> Self:

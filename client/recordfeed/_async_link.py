@@ -13,7 +13,7 @@ from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Head, Pause, Plan, Progress, ReadRest, Request, T, Write
 from recordfeed._errors import Warning, missing_extra
 from recordfeed._notices import ProgressLine, warn_once
-from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers
+from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers, as_utf8
 
 try:
     import anyio
@@ -137,7 +137,7 @@ class AsyncLink:
         sent = httpx.Request(
             request.method,
             request.url + request.path,
-            headers=request.headers,
+            headers=list(as_utf8(request.headers).items()),  # type: ignore[arg-type]
             content=request.content,
             extensions={"timeout": timeout.as_dict()},
         )

@@ -19,7 +19,7 @@ from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Event, Head, Pause, Plan, Progress, ReadRest, Request, T, Write
 from recordfeed._errors import Warning
 from recordfeed._notices import ProgressLine, warn_once
-from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers
+from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers, as_utf8
 
 _LINKS: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _READ_AHEAD_BYTES = 1 << 16
@@ -133,7 +133,7 @@ class Link:
         path = urlsplit(request.url).path + request.path
         # A server that refuses a large body stops reading it, and its answer says why.
         with suppress(BrokenPipeError, ConnectionResetError):
-            connection.request(request.method, path, request.content, request.headers)
+            connection.request(request.method, path, request.content, as_utf8(request.headers))
         response = self._response = connection.getresponse()
         self._source = response.fp if response.status == 101 else response
         headers = {name.lower(): value for name, value in response.getheaders()}

@@ -3,6 +3,7 @@
 import socket
 import weakref
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,6 +21,11 @@ SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 
 _LONGEST_MESSAGE = 1 << 36
 _REUSED_FROM, _SPARE_BUFFERS = 1 << 17, 8
+
+
+def as_utf8(headers: Mapping[str, str]) -> dict[str, bytes]:
+    """As curl sends a token such as "clé". The HTTP libraries would use Latin-1 or ASCII."""
+    return {name: value.encode() for name, value in headers.items()}
 
 
 class Buffers:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -92,6 +93,8 @@ def test_every_address_means_both_families():
     [
         ("0::/a/b", {"a/memory.max": 2 * GIB, "a/b/memory.max": "max"}, 2 * GIB),
         ("0::/a", {"memory.max": 3 * GIB, "a/memory.max": 5 * GIB}, 3 * GIB),
+        ("0::/a", {"a/memory.max": "max", "a/memory.high": GIB}, GIB),
+        ("0::/a", {"a/memory.max": 2 * GIB, "a/memory.high": GIB}, GIB),
         ("0::/", {"memory.max": "max"}, None),
         ("3:cpu:/a\n4:memory:/elsewhere", {"memory/memory.limit_in_bytes": GIB}, GIB),
         ("4:memory:/", {"memory/memory.limit_in_bytes": 9223372036854771712}, None),
@@ -101,12 +104,13 @@ def test_a_containers_memory_is_found(tmp_path, membership, files, expected):
     for name, content in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert usable_memory(tmp_path, tmp_path / "membership") == expected
+    host = psutil.virtual_memory().total
+    assert usable_memory(tmp_path, tmp_path / "membership") == min(host, expected or host)
 
 
 @pytest.mark.parametrize(
     ("allowed", "limit"),
-    [(None, 4 * GIB), (64 * GIB, 4 * GIB), (2 * GIB, 1536 * MIB), (512 * MIB, 128 * MIB)],
+    [(8 * GIB, 4 * GIB), (64 * GIB, 16 * GIB), (2 * GIB, 1536 * MIB), (512 * MIB, 128 * MIB)],
 )
 def test_the_default_limit_fits_the_container(monkeypatch, allowed, limit):
     monkeypatch.setattr("recordfeed_server.settings.usable_memory", lambda: allowed)

@@ -60,3 +60,12 @@ def before_call(context, case, kwargs):
         assert result.returncode == 0, result.stdout[-9000:] + server.log()[-3000:]
         assert "Traceback" not in server.log()
         assert "started: source='train-*'" in server.log()
+
+
+def test_probes_answer_head_and_a_wrong_method_is_told_all_the_right_ones(server):
+    for probe in ("/healthz", "/readyz"):
+        response = server.http.head(probe)
+        assert (response.status_code, response.content) == (200, b"")
+    for path, allowed in {"/v1/batches": "GET, POST", "/v1/streams/a": "GET, DELETE"}.items():
+        response = server.http.put(path)
+        assert (response.status_code, response.headers["allow"]) == (405, allowed)

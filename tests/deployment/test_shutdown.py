@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 from contextlib import ExitStack
 
@@ -62,6 +63,16 @@ def test_streams_are_told_to_resume_and_stalled_readers_do_not_keep_it_from_exit
         for messages in streams[:2]:
             assert last_of(messages)["error"]["code"] == "unavailable"
         assert_an_orderly_exit(server, 5)
+
+
+def test_a_second_ctrl_c_hurries_the_shutdown_quietly(root):
+    with FreshServer(root) as server, ExitStack() as stack:
+        stall_two_readers(server, stack)
+        server.process.send_signal(signal.SIGINT)
+        eventually(lambda: "shutting down" in server.log())
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(10) == 130
+        assert all(" INFO " in line for line in server.log().splitlines())
 
 
 def test_the_same_as_process_one(root):

@@ -1,14 +1,16 @@
 """Snapshots that this server writes and keeps."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 from starlette.responses import Response
 
 from recordfeed_engine.stream.saving.options import SnapshotOptions
-from recordfeed_server.requests import engine_of, read_options, while_connected
+from recordfeed_server.requests import engine_of, read_options, require_primary, while_connected
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import body_of
 
-router = APIRouter(prefix="/v1/snapshots", tags=["snapshots"])
+router = APIRouter(
+    prefix="/v1/snapshots", tags=["snapshots"], dependencies=[Depends(require_primary)]
+)
 
 _EXAMPLE = {
     "name": "train",

@@ -17,7 +17,13 @@ from recordfeed_engine.options.stream import Format
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import messages_of, rendered
 from recordfeed_server.request_memory import memory_of
-from recordfeed_server.requests import engine_of, read_options, read_query, while_connected
+from recordfeed_server.requests import (
+    engine_of,
+    read_options,
+    read_query,
+    require_primary,
+    while_connected,
+)
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import body_of, query_of
 from recordfeed_server.sending import PiecesResponse
@@ -46,6 +52,7 @@ class NextOptions(Options):
 )
 async def create_stream(request: Request) -> Response:
     """Make a queue of batches for many consumers, or find the one that has these options."""
+    require_primary(request)
     options = await read_options(QueueOptions, request)
     named, is_new = await while_connected(request, engine_of(request).named.create(options))
     return json_response(named.status(), 201 if is_new else 200)
@@ -62,11 +69,13 @@ async def list_streams(request: Request) -> Response:
 
 @router.get("/{name}")
 async def stream_status(name: str, request: Request) -> Response:
+    require_primary(request)
     return json_response(engine_of(request).named[name].status())
 
 
 @router.delete("/{name}", status_code=204)
 async def delete_stream(name: str, request: Request) -> Response:
+    require_primary(request)
     engine_of(request).named.delete(name)
     return Response(status_code=204)
 
@@ -74,6 +83,7 @@ async def delete_stream(name: str, request: Request) -> Response:
 @router.post("/{name}/next", responses=_NEXT, openapi_extra=query_of(NextOptions))
 async def next_batch(name: str, request: Request) -> Response:
     """One batch: at most once or, with `consumer`, at least once."""
+    require_primary(request)
     engine = engine_of(request)
     options, named = NextOptions.read(read_query(request), engine.limits), engine.named[name]
     if options.ack is not None:

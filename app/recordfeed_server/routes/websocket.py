@@ -23,7 +23,7 @@ from recordfeed_engine.stream.named import NamedStream
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import Message, deliver, error_message, messages_of, rendered
 from recordfeed_server.request_memory import memory_of
-from recordfeed_server.requests import engine_of, json_from, validated, watched
+from recordfeed_server.requests import engine_of, json_from, require_primary, validated, watched
 from recordfeed_server.responses import close_code
 from recordfeed_server.sending import send_messages
 
@@ -88,6 +88,7 @@ class _Conversation:
         await self._room_for(self._window or 0)
 
     async def _share(self, join: _Join) -> None:
+        require_primary(self._socket)
         named, counts = self._engine.named[join.stream], {"batches": 0, "records": 0}
         self._on_ack = named.acknowledge
         named.connections += 1

@@ -13,9 +13,11 @@ from recordfeed._batch import Batch
 from recordfeed._core.attempts import FAILURES, Attempts, warnings_of
 from recordfeed._core.safetensors import Decoder
 from recordfeed._core.servers import Servers
-from recordfeed._core.steps import Head, Plan, ReadRest
+from recordfeed._core.steps import Head, Pause, Plan, ReadRest
 from recordfeed._core.transports import check_transport, open_websocket, text_frame
-from recordfeed._errors import Error
+from recordfeed._errors import Error, Warning
+
+_BALANCER_CHECKS = 4
 
 
 class _Consumer:
@@ -41,8 +43,35 @@ class Membership:
         return Attempts(self._servers, fail_over=False)
 
     def _create(self, options: Mapping[str, Any]) -> Plan[None]:
-        if options:
-            yield from self._attempts().call("POST", "/v1/streams", {"name": self.name, **options})
+        if not options:
+            return
+        attempts = self._attempts()
+        status = yield from attempts.call("POST", "/v1/streams", {"name": self.name, **options})
+        if "id" in status:  # a released server gives none
+            yield from self._check_one_server(attempts, status["id"])
+        if status.get("state") == "finished":
+            message = f"the queue {self.name!r} is finished already; to run it again, delete it"
+            yield Warning(message, "finished_queue")
+
+    def _check_one_server(self, attempts: Attempts, stream_id: str) -> Plan[None]:
+        """Behind a balancer, each replica would make a stream of this name and deliver it whole.
+
+        New connections then reach other replicas, which have another stream or none.
+        """
+        for _ in range(_BALANCER_CHECKS):
+            yield Pause(0)
+            try:
+                found = (yield from attempts.call("GET", self._path)).get("id")
+            except Error as error:
+                if error.code != "not_found":
+                    raise
+                found = None
+            if found != stream_id:
+                raise Error(
+                    f"{attempts.server.url} leads to several servers, or the stream "
+                    f"{self.name!r} was just deleted; a queue needs one server's own address",
+                    "conflict",
+                )
 
     def _call(self, method: str) -> Plan[dict[str, Any]]:
         return self._attempts().call(method, self._path)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_NO_LIMIT = 1 << 62  # version 1 says so with a number near 2**63
 
 
 def usable_cpus(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
@@ -18,10 +17,13 @@ def usable_cpus(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int
     return min([cpus or 1, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
-def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int | None:
-    """The bytes that a container allows this process, if it sets a limit."""
-    limits = _limits("memory", ("memory.max", "memory.limit_in_bytes"), cgroups, membership)
-    return min((size for [size] in limits if size < _NO_LIMIT), default=None)
+def usable_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The bytes that this process may use: the host's memory, or a container's limit."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    # Past memory.high a process is not killed, but slowed almost to a halt.
+    for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+        sizes += [size for [size] in _limits("memory", (name,), cgroups, membership)]
+    return min(sizes)
 
 
 def _limits(

@@ -41,6 +41,7 @@ class NamedStream:
     ) -> None:
         self.name = name
         self.options = options
+        self._id = secrets.token_hex(8)  # tells it from streams of this name on other servers
         self.last_used = monotonic()
         self.connections = 0
         self._open_stream = open_stream
@@ -52,7 +53,7 @@ class NamedStream:
         # Just before the next batch to be fetched.
         self._first_index = self._next_index = stream.plan.first_index
         self._cursor = stream.cursor()
-        self._edition = ""  # so that it never goes on over files that were rewritten meanwhile
+        self._edition = stream.plan.edition  # stands for its files, and their versions
         self._skipped = self._skipped_by_earlier_streams = 0
         self._end: dict[str, Any] | None = None
         self._setback: Error | None = None  # may pass, so only one caller is told
@@ -101,6 +102,21 @@ class NamedStream:
         self._leases.release(holder)
         self._changed.notify()
 
+    def check_options(self, options: QueueOptions) -> None:
+        if options.fingerprint() != self.options.fingerprint():
+            message = f"the stream {quoted(self.name)} exists with other options"
+            raise Conflict(message, option="name")
+
+    def check_files(self, fresh: Stream) -> None:
+        """Whoever asks for the files that are there now must not be given the earlier ones."""
+        if fresh.plan.edition != self._edition:
+            raise Conflict(
+                f"the stream {quoted(self.name)} was made before files were added, removed or "
+                "changed. To read today's files, delete it or choose another name; to join it "
+                "as it is, give its name alone",
+                option="name",
+            )
+
     def revive(self) -> None:
         """Whatever failed is tried once more."""
         self.last_used = monotonic()
@@ -117,6 +133,7 @@ class NamedStream:
         finished = self._end is not None and not leases
         return {
             "name": self.name,
+            "id": self._id,
             "state": "failed" if self._failure else "finished" if finished else "running",
             "batches": leases.delivered,
             "records": leases.delivered_records,
@@ -171,7 +188,6 @@ class NamedStream:
 
     def _keep(self, batch: Batch) -> None:
         fields = self._as_of_the_whole(batch.fields)
-        self._edition = fields["edition"]
         if self.options.edition is None:
             del fields["edition"]
         self._leases.add(Batch(fields, batch.body), self._cursor)
@@ -199,27 +215,28 @@ class NamedStreams:
         self.by_name: dict[str, NamedStream] = {}
 
     async def create(self, options: QueueOptions) -> tuple[NamedStream, bool]:
-        """The stream, and whether it is new."""
+        """Return the stream of that name, and whether this call made it."""
         name = options.name or secrets.token_hex(8)
-        if name not in self.by_name:
-            if len(self.by_name) >= self._limits.max_streams:
-                raise ResourceExhausted(
-                    f"{len(self.by_name)} named streams exist already (--max-streams)"
-                )
-            stream = await self._open_stream(
-                options.model_copy(update={"edition": options.edition or ""})
+        if existing := self.by_name.get(name):
+            existing.check_options(options)
+        elif len(self.by_name) >= self._limits.max_streams:
+            raise ResourceExhausted(
+                f"{len(self.by_name)} named streams exist already (--max-streams)"
             )
-            if name not in self.by_name:  # nobody else has made it meanwhile
-                named = NamedStream(name, options, stream, self._open_stream, self._resources)
-                self.by_name[name] = named
-                self._expiring = self._expiring or self._resources.tasks.start(self._keep_expiring)
-                return named, True
+        # Opened for an existing name too, to learn which files the options match now.
+        stream = await self._open_stream(
+            options.model_copy(update={"edition": options.edition or ""})
+        )
+        if existing := self.by_name.get(name):  # another caller may have made it meanwhile
             stream.close()
-        existing = self.by_name[name]
-        if existing.options.fingerprint() != options.fingerprint():
-            raise Conflict(f"the stream {quoted(name)} exists with other options", option="name")
-        existing.revive()
-        return existing, False
+            existing.check_options(options)
+            existing.check_files(stream)
+            existing.revive()
+            return existing, False
+        named = NamedStream(name, options, stream, self._open_stream, self._resources)
+        self.by_name[name] = named
+        self._expiring = self._expiring or self._resources.tasks.start(self._keep_expiring)
+        return named, True
 
     def __getitem__(self, name: str) -> NamedStream:
         if name not in self.by_name:

@@ -19,6 +19,7 @@ from recordfeed_engine.core.errors import (
     quoted,
     reportable,
 )
+from recordfeed_engine.core.private_folders import close_to_others, make_private
 from recordfeed_engine.files.storage.local import LocalStorage
 from recordfeed_engine.files.storage.patterns import clean_path
 from recordfeed_engine.formats.snapshots.layout import Finder, Snapshot, read_summary
@@ -71,6 +72,7 @@ class Snapshots:
 
     async def tidy(self) -> None:
         if self._folder:
+            await self._disk.run(close_to_others, self._folder)
             await self._disk.run(remove_leftovers, self._folder)
 
     async def close(self) -> None:
@@ -110,6 +112,8 @@ class Snapshots:
         writer = Writer(self._folder / name, request, self._catalog.resources)
         job = self._writing[name] = _Job(writer)
         try:
+            with explained("write", name):
+                await self._disk.run(make_private, self._folder)
             stream = await writer.begin(self._open_stream)
         except BaseException:
             del self._writing[name]
