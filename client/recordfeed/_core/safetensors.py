@@ -73,6 +73,7 @@ class Decoder:
         batch.index, batch.epoch = int(fields["index"]), int(fields["epoch"])
         batch.size, batch.skipped = int(fields["size"]), int(fields["skipped"])
         batch.cursor, batch._edition = fields["cursor"], fields.get("edition", "")
+        batch._step_size = int(fields.get("step_size", 0))
         return batch
 
     def _add_tensors(self, arrays: dict[str, Any], message: Array, body: int) -> None:
