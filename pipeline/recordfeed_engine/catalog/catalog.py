@@ -27,6 +27,7 @@ from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tensors.dtypes import DType
+from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.files.reading.finding import find_files
 from recordfeed_engine.files.reading.items import Chunk, Damage
 from recordfeed_engine.files.reading.scan import Scan
@@ -155,7 +156,11 @@ class Catalog:
         return await self.resources.compute.run(list, parts)
 
     async def selector(
-        self, where: Where | None, lengths: Lengths | None, sources: Sequence[Source]
+        self,
+        where: Where | None,
+        lengths: Lengths | None,
+        sources: Sequence[Source],
+        doubts: Doubts | None = None,
     ) -> Selector | None:
         """The names in `where` may be any that these sources have, with the first one's types."""
         condition, types = None, dict[Key, DType | None]()

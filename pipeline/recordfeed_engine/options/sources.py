@@ -4,13 +4,20 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from recordfeed_engine.batch.selection.split import Split
 from recordfeed_engine.batch.selection.where import Where
 from recordfeed_engine.core.errors import Error, InvalidArgument, TooLarge, quoted
 from recordfeed_engine.files.reading.inflate import COMPRESSIONS
-from recordfeed_engine.options.attr import Context, resolve
+from recordfeed_engine.options.attr import Context, resolve, unwrap
 from recordfeed_engine.options.base import (
     Attr,
     BoundOptions,
@@ -146,12 +153,27 @@ class SourceOptions(ChoiceOptions):
             raise InvalidArgument(message, option="where")
 
 
+def _read_keys(given: Any, context: Context) -> dict[str, str | None]:
+    """A plain map, so that a key may be named `s`."""
+    if not isinstance(given := resolve(given, context), dict):
+        raise InvalidArgument(f"it maps keys to those that are stored, not {quoted(given, 80)}")
+    context.limits.check("max_features", len(given), "keys named")
+    keys = {key: stored and unwrap(stored, ("s",), context) for key, stored in given.items()}
+    for key, stored in keys.items():
+        if not isinstance(stored, str | None):
+            raise InvalidArgument(f"{quoted(key)} takes a key or null, not {quoted(stored, 80)}")
+    return {key: stored for key, stored in sorted(keys.items()) if stored != key}
+
+
 class MixedSource(_Choice):
     """What it leaves out comes from the stream."""
 
     weight: _Weight = Field(1.0, description="Its share of the units. 0 pauses it.")
     shuffle: Shuffle | None = Field(None, description="As for a stream.")
     file_buffer_size: BufferSize | None = Field(None, description="As for a stream.")
+    keys: Annotated[dict[str, str | None], BeforeValidator(carried(_read_keys))] = Field(
+        {}, description="For each key, the one that this source stores it as, or null for none."
+    )
 
     @classmethod
     def prepare(cls, given: Any, context: Context) -> Any:
@@ -187,14 +209,19 @@ class MixOptions(ChoiceOptions):
             except Error as error:
                 raise error.within(name) from None
 
+    def keys_of(self, source: str | None) -> dict[str, str | None]:
+        """Return a source's `keys`. A lone source, whose name is None, has none."""
+        return self.sources[source].keys if self.sources and source is not None else {}
+
     def each_source(self) -> dict[str | None, Self]:
         """These options as they apply to each source, by name. A lone source has no name."""
         if self.sources is None:
             return {None: self}
+        inherited = MixedSource.model_fields.keys() - {"weight", "keys"}
         return {
             name: self.model_copy(
                 update={"sources": None}
-                | {field: getattr(source, field) for field in source.model_fields_set - {"weight"}}
+                | {field: getattr(source, field) for field in source.model_fields_set & inherited}
             )
             for name, source in self.sources.items()
         }

@@ -7,6 +7,7 @@ from pydantic import Field
 from recordfeed_engine.batch.parsing.columns import Column
 from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.warnings import ALLOW_CODES
 from recordfeed_engine.options.attr import Context, Func, func_from
 from recordfeed_engine.options.base import (
     Attr,
@@ -34,11 +35,16 @@ _MAX_RANKS = 1 << 20
 EXTRAS = ("source", "file", "record", "seed")
 
 
-def _read_extras(value: Any, _: Context) -> tuple[str, ...]:
-    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-    if not isinstance(names, list) or not all(name in EXTRAS for name in names):
-        raise InvalidArgument(f"it is a list of some of {list(EXTRAS)}, not {quoted(value, 80)}")
-    return tuple(dict.fromkeys(names))
+def _some_of(words: tuple[str, ...]) -> Attr:
+    """A list of these words, or one string of them joined by commas."""
+
+    def read(value: Any, _: Context) -> tuple[str, ...]:
+        names = value.replace(",", " ").split() if isinstance(value, str) else value
+        if not isinstance(names, list) or not all(name in words for name in names):
+            raise InvalidArgument(f"it is a list of some of {list(words)}, not {quoted(value, 80)}")
+        return tuple(dict.fromkeys(names))
+
+    return Attr("s", "list.s", then=read, schema={"type": "array", "items": {"enum": list(words)}})
 
 
 def _read_parse(value: Any, context: Context) -> list[Column]:
@@ -48,7 +54,6 @@ def _read_parse(value: Any, context: Context) -> list[Column]:
     return columns
 
 
-_EXTRAS_SCHEMA = {"type": "array", "items": {"enum": list(EXTRAS)}}
 _FUNC_SCHEMA = {
     "type": "object",
     "properties": {"name": {"enum": list(PARSE_OPS)}, "attr": {"type": "object"}},
@@ -56,7 +61,7 @@ _FUNC_SCHEMA = {
 Format = Annotated[Literal["json", "safetensors"], choice("json", "safetensors")]
 _Ranks = Annotated[int, integer(1, _MAX_RANKS)]
 _Epochs = Annotated[int, integer(0, MAX_COUNT)]
-_Extras = Annotated[tuple[str, ...], Attr("s", "list.s", then=_read_extras, schema=_EXTRAS_SCHEMA)]
+_Extras = Annotated[tuple[str, ...], _some_of(EXTRAS)]
 
 
 class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
@@ -101,6 +106,9 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
         None, description="Batch records of like length, under a budget of tokens."
     )
     extras: _Extras = Field((), description="Outputs to add: `source`, `file`, `record`, `seed`.")
+    allow: Annotated[tuple[str, ...], _some_of(ALLOW_CODES)] = Field(
+        (), description="Codes of refusals to waive, such as `missing_shards`, where that is meant."
+    )
     edition: Text | None = Field(
         None, description="Asks for batches' `edition`, and fails if the files are not this one."
     )

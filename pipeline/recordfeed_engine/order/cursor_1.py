@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple
 
-import orjson
 from pydantic import Field, TypeAdapter
+from pydantic_core import to_json
 
 from recordfeed_engine.files.reading.items import Place
 from recordfeed_engine.order.positions import Checkpoint, Position
@@ -55,4 +55,4 @@ class Writer:
             *checkpoint[:4],
             [(ordinal, *place) for ordinal, place in checkpoint.lanes],
         ]
-        return orjson.dumps([*self._settings, stored])[:-1]
+        return to_json([*self._settings, stored])[:-1]

@@ -19,6 +19,7 @@ SETTINGS = (
     *("pack.length", "pack.method", "pack.window", "pack.too_long", "pack.eos", "features"),
     *("batch_by_length.by", "batch_by_length.max_tokens", "batch_by_length.multiple"),
     *("batch_by_length.window", "batch_by_length.too_long"),
+    *("pack.max_segments", "decode.tokenizer", "lengths"),
 )
 # A source has room only for a digest of these, and a byte of each to tell which has changed.
 SOURCE_SETTINGS = ("shuffle", "file_buffer_size", "split", "where", "names", "sizes")

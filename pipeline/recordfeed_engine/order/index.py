@@ -1,8 +1,7 @@
 """What the global order knows of one file."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +20,19 @@ class FileIndex:
     sizes: NDArray[np.uint32]
     is_plain: bool  # so that its offsets are those of the stored bytes
     is_cut: bool  # the last record stands for a lost rest
+    anchors: Ints = field(init=False)  # the offset of every RECORDS_PER_ANCHOR-th record
+
+    def __post_init__(self) -> None:
+        # Kernels are given the address of `anchors`, so it is made once, here, and never replaced.
+        whole = len(self) // RECORDS_PER_ANCHOR * RECORDS_PER_ANCHOR
+        anchors = np.zeros(whole // RECORDS_PER_ANCHOR + 1, np.int64)
+        if whole:
+            payloads = self.sizes[:whole].reshape(-1, RECORDS_PER_ANCHOR).sum(1, np.int64)
+            np.cumsum(payloads + RECORDS_PER_ANCHOR * (HEADER + FOOTER), out=anchors[1:])
+        object.__setattr__(self, "anchors", anchors)
 
     def __len__(self) -> int:
         return len(self.sizes)
-
-    @cached_property
-    def anchors(self) -> Ints:
-        """The offset of every so many records."""
-        whole = len(self) // RECORDS_PER_ANCHOR * RECORDS_PER_ANCHOR
-        payloads = self.sizes[:whole].reshape(-1, RECORDS_PER_ANCHOR).sum(axis=1, dtype=np.int64)
-        return np.concatenate([[0], np.cumsum(payloads + RECORDS_PER_ANCHOR * (HEADER + FOOTER))])
 
     @property
     def nbytes(self) -> int:

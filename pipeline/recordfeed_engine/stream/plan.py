@@ -17,7 +17,7 @@ from recordfeed_engine.catalog.survey.inference import Survey
 from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument, Unavailable
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Parser, Records
-from recordfeed_engine.core.warnings import Notice
+from recordfeed_engine.core.warnings import Doubts, Notice
 from recordfeed_engine.formats.snapshots.layout import Snapshot
 from recordfeed_engine.formats.snapshots.sampling import parser_for
 from recordfeed_engine.options.stream import StreamOptions
@@ -94,6 +94,7 @@ async def plan_stream(
     options.check(catalog.limits)
     cursor = unwrap(options.cursor.strip()) if options.cursor else None
     deadline, parts, newer_codecs = catalog.deadline(), None, False
+    doubts = Doubts(options.allow, only_warn=cursor is not None)
     batch_size = 1 if options.batch_by_length else options.batch_size
     if options.is_snapshot:
         snapshot = await open_snapshot(options)
@@ -103,7 +104,7 @@ async def plan_stream(
         chosen = await _files(options, catalog)
         if options.file_pattern is not None:
             chosen[0], newer_codecs = await as_released(chosen[0], cursor, catalog)
-        contents = await _contents(options, chosen, catalog)
+        contents = await _contents(options, chosen, catalog, doubts)
     check_added_names(options, contents.parser)
 
     settings = _settings(options, chosen) | contents.settings(options)
@@ -111,7 +112,9 @@ async def plan_stream(
     cursors = Cursors(settings, by_source, newer_codecs)
     stored = cursors.read(cursor)  # before any index is built for it
 
-    planned = [await _source(each, chosen, contents, parts, catalog, deadline) for each in chosen]
+    planned = [
+        await _source(each, chosen, contents, parts, catalog, deadline, doubts) for each in chosen
+    ]
     course, start = _course(options, chosen, [epochs for _, epochs in planned], stored)
     sources = [plan for plan, _ in planned]
     max_errors = options.max_errors if options.on_error == "skip" else None
@@ -142,7 +145,7 @@ async def plan_stream(
         cursors,
         start,
         stored.next_index,
-        [warning for each in chosen for warning in each.choice.source.warnings],
+        [warning for each in chosen for warning in each.choice.source.warnings] + doubts.warnings,
         _edition(options, sources),
     )
 
@@ -194,7 +197,9 @@ async def _snapshot(
     return [Chosen(0, None, options, Choice(source, options.split), shard)], Contents(parser), parts
 
 
-async def _contents(options: StreamOptions, chosen: Sequence[Chosen], catalog: Catalog) -> Contents:
+async def _contents(
+    options: StreamOptions, chosen: Sequence[Chosen], catalog: Catalog, doubts: Doubts
+) -> Contents:
     choices = {each.name: each.choice for each in chosen}
     columns = options.parse or await catalog.columns(options, choices)
     stored: list[tuple[bool, bytes]] = []
@@ -226,6 +231,7 @@ async def _source(
     parts: list[Part] | None,
     catalog: Catalog,
     deadline: float,
+    doubts: Doubts,
 ) -> tuple[SourcePlan, Epochs | None]:
     if not own.weight:
         return SourcePlan(own.name, own.shard), None
@@ -234,7 +240,7 @@ async def _source(
     alike = [each.choice.source for each in (own, *chosen) if where and each.choice.where is where]
     try:
         with _within(own.name):
-            selector = await catalog.selector(where, contents.lengths, alike)
+            selector = await catalog.selector(where, contents.lengths, alike, doubts)
             return await plan_source(own, selector, parts, catalog, deadline)
     except Unavailable as error:
         if isinstance(progress := error.details.get("progress"), float):
