@@ -1,5 +1,6 @@
 """Stream options. The reference in docs/options.md is checked against these models."""
 
+from itertools import product
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -33,6 +34,7 @@ from recordfeed_engine.options.sources import (
 MAX_PARALLELISM = 256
 _MAX_RANKS = 1 << 20
 EXTRAS = ("source", "file", "record", "seed")
+FILLING_OPTIONS = ("pad_remainder", "even_remainder")  # which add copies to a short last step
 
 
 def _some_of(words: tuple[str, ...]) -> Attr:
@@ -83,6 +85,10 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
     drop_remainder: Flag = Field(False, description="Drop a last step that is not full.")
     pad_remainder: Flag = Field(
         False, description="Fill short batches with copies, and mark the real rows in `_valid`."
+    )
+    even_remainder: Flag = Field(
+        False,
+        description="Give all ranks equally many rows of a short last step, by adding copies.",
     )
     rank: Count = Field(0, description="Which slice of every step to deliver.")
     world_size: _Ranks = Field(1, description="How many slices a step has.")
@@ -147,10 +153,12 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
         if self.pack and self.batch_by_length:
             message = "give only one of pack and batch_by_length"
             raise InvalidArgument(message, option="batch_by_length")
-        for other in ("drop_remainder", "batch_by_length"):
-            if self.pad_remainder and getattr(self, other):
-                message = f"give only one of pad_remainder and {other}"
-                raise InvalidArgument(message, option="pad_remainder")
+        for name, other in (
+            *product(FILLING_OPTIONS, ("drop_remainder", "batch_by_length")),
+            FILLING_OPTIONS,
+        ):
+            if getattr(self, name) and getattr(self, other):
+                raise InvalidArgument(f"give only one of {name} and {other}", option=name)
         if self.pack and "file" in self.extras:
             message = "extras: file cannot go with pack, whose outputs are numbers; use source"
             raise InvalidArgument(message, option="extras")

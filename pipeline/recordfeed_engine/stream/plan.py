@@ -20,7 +20,7 @@ from recordfeed_engine.core.tensors.records import Parser, Records
 from recordfeed_engine.core.warnings import Doubts, Notice
 from recordfeed_engine.formats.snapshots.layout import Snapshot
 from recordfeed_engine.formats.snapshots.sampling import parser_for
-from recordfeed_engine.options.stream import StreamOptions
+from recordfeed_engine.options.stream import FILLING_OPTIONS, StreamOptions
 from recordfeed_engine.order.cursor import Cursors, Stored, refusing_damage, unwrap
 from recordfeed_engine.order.epochs import Epochs
 from recordfeed_engine.order.events import Course, State
@@ -181,9 +181,10 @@ async def _snapshot(
     options: StreamOptions, snapshot: Snapshot, catalog: Catalog
 ) -> tuple[list[Chosen], Contents, list[Part] | None]:
     batched = snapshot.is_batched(options.batched)
-    if batched and options.extras:
-        message = "extras describes single records, so it cannot go with a snapshot that is batched"
-        raise InvalidArgument(message, option="extras")
+    for name in ("extras", *FILLING_OPTIONS):
+        if batched and getattr(options, name):
+            message = f"{name} is about single records, so it cannot go with a batched snapshot"
+            raise InvalidArgument(message, option=name)
     parser = await parser_for(snapshot, batched, catalog.resources)
     source = await catalog.settled(replace(snapshot.source, skipping=options.on_error == "skip"))
     shard = await catalog.shard(source, options.shard_index, options.num_shards)
