@@ -136,7 +136,24 @@ def test_a_tfds_folder(server, folder, capsys):
     assert shown(server.root, folder.name)[0]["tfds"] is None
     (version / "pictures-test.tfrecord-00001-of-00003").unlink()
     report, text = shown(server.root, f"{folder.name}/pictures")
-    assert report["records"] == 41 and "not as a TFDS dataset: the shard" in text
+    assert report["records"] == 41 and "Warning (missing_shards): the shard" in text
+    (version / "pictures-train.tfrecord-00002-of-00003").unlink()
+    _, text = shown(server.root, f"{folder.name}/pictures")
+    assert 'split="train[:2shard]"' in text and run_snippet(text, server, capsys).count("caf") == 23
+    (version / "dataset_info.json").write_text("{}")
+    assert "not as a TFDS dataset" in shown(server.root, f"{folder.name}/pictures")[1]
+
+
+def test_the_suggested_batch_size_fits_what_the_records_decode_to(tmp_path):
+    def suggested(path):
+        return int(re.search(r"batch_size=(\d+)", shown(tmp_path, path)[1])[1])
+
+    write_records(tmp_path / "tokens", [example(tokens=[1] * 500_000)])  # 4 MB as int64
+    assert suggested("tokens") == 16
+    features = shutil.copytree(FIXTURES / "tfds/episodes", tmp_path / "set") / "1.2.0/features.json"
+    assert suggested("set") == 256
+    features.write_text(re.sub(r'"6",(\s+)"7"', '"2048", "2048"', features.read_text()))
+    assert suggested("set") == 1
 
 
 @pytest.mark.parametrize("name", SNAPSHOTS)

@@ -9,6 +9,7 @@ OPERATORS = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Eq: operator.eq,
@@ -43,10 +44,22 @@ def judge(text, record, fingerprint):
                     pair[side] = float(np.float32(float(pair[side])))
         return OPERATORS[type(operation)](*pair)
 
+    def within(sought, holder):
+        """None if either is missing. Names are taken to have several values, and indexes one."""
+        if isinstance(holder, ast.Subscript):
+            part, text = value(sought), value(holder)
+            return None if None in (part, text) else part in text
+        places = range(len(record.get(holder.id) or []))
+        items = [ast.Subscript(holder, ast.Constant(place)) for place in places]
+        found = any(apply(ast.Eq(), sought, item) for item in items)
+        return None if value(sought) is None else found
+
     def link(left, operation, right):
         if isinstance(operation, ast.Is | ast.IsNot):
             missing = not record.get(left.id) if isinstance(left, ast.Name) else value(left) is None
             return missing == isinstance(operation, ast.Is)
+        if isinstance(operation, ast.In | ast.NotIn) and not isinstance(right, ast.List):
+            return within(left, right) == isinstance(operation, ast.In)
         if isinstance(operation, ast.In | ast.NotIn):
             found = any(apply(ast.Eq(), left, item) for item in right.elts)
             return value(left) is not None and found == isinstance(operation, ast.In)
@@ -61,6 +74,12 @@ def judge(text, record, fingerprint):
                 return Stored(np.float32(one)) if isinstance(one, float) else one
             case ast.Call(ast.Name("len"), [ast.Name(name)]):
                 return len(record.get(name) or [])
+            case ast.Subscript(ast.Name(name), index):
+                values, place = record.get(name) or [], value(index)
+                one = values[place] if -len(values) <= place < len(values) else None
+                return Stored(np.float32(one)) if isinstance(one, float) else one
+            case ast.Call(ast.Name("size"), [operand]):
+                return None if (one := value(operand)) is None else len(one)
             case ast.Call(ast.Name("hash"), [operand]):
                 if (one := value(operand)) is None:
                     return None

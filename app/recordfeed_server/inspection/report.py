@@ -8,11 +8,18 @@ from typing import Any, NoReturn, TypeVar
 import anyio
 
 from recordfeed_engine.catalog.choice import Choice
-from recordfeed_engine.catalog.describing import Choices, choices_of, description_of, specs_of
+from recordfeed_engine.catalog.describing import (
+    Choices,
+    choices_of,
+    codes_to_allow,
+    description_of,
+    specs_of,
+)
 from recordfeed_engine.catalog.survey.sampling import SAMPLE_BYTES
 from recordfeed_engine.catalog.survey.specless import SECTIONS
 from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument, NotFound
 from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.engine import Engine
 from recordfeed_engine.files.reading.inflate import detect_compression
 from recordfeed_engine.files.reading.items import HEAD_BYTES
@@ -56,7 +63,7 @@ async def report_on(request: Request, engine: Engine, pattern: str | list[str]) 
     sampled = 2 * min(source.total_bytes, SAMPLE_BYTES)
     describe = partial(description_of, catalog, choices, values=True)
     description = await _watched(engine, "Sampling", sampled, describe)
-    await catalog.selector(choice.where, None, [source])  # refuses a wrong one, counting or not
+    await catalog.selector(choice.where, None, [source], Doubts())  # refuses a wrong `where`
     counts = damage = None
     try:
         if request.count or (choice.dataset and not choice.where):
@@ -75,10 +82,15 @@ async def report_on(request: Request, engine: Engine, pattern: str | list[str]) 
 
     paths = [file.path for file in source.files]
     if any(warning["code"] == "duplicate_files" for warning in source.warnings):
-        parts = paths = await disk.run(origins.each_once, catalog.storage, source.files)
+        distinct = await disk.run(origins.each_once, catalog.storage, source.files)
+        if len(distinct) < len(paths):
+            parts = paths = distinct
+    suggested = await origins.shortened(catalog, parts, paths)
+    allow = [] if choice.dataset else codes_to_allow((await catalog.source(suggested)).warnings)
     return {
         **await _listing(engine, source, counts, paths),
-        "file_pattern": await origins.shortened(catalog, parts, paths),
+        "file_pattern": suggested,
+        "allow": allow,
         "tfds": choice.dataset and (choice.dataset.path or "."),
         "split": request.split,
         "where": request.where,

@@ -94,15 +94,21 @@ def _splits(report: Report) -> Iterator[str]:
     yield from _table([["split", "records"], *rows], right=(1,))
 
 
+def output_type(spec: dict[str, Any]) -> str:
+    """Return the type that a batch has for an inferred or declared spec."""
+    decode = spec.get("decode", {})
+    pixels = "image" in decode and _IMAGE_TYPES.get(decode["image"], "uint8")
+    converted = spec.get("cast") or spec.get("bitcast") or decode.get("raw") or pixels
+    return str(converted or spec["dtype"])
+
+
 def _declared(report: Report) -> Iterator[str]:
     rows = [["output", "type", "kind", "shape"]]
     for name, spec in report["features"].items():
         decode = spec.get("decode", {})
-        pixels = "image" in decode and _IMAGE_TYPES.get(decode["image"], "uint8")
-        dtype = spec.get("cast") or spec.get("bitcast") or decode.get("raw") or pixels
         levels = [-1] * ((spec["kind"] == "ragged") + len(spec.get("row_lengths", [])))
         shape = _shape([*levels, *spec.get("shape", []), *decode.get("shape", [])])
-        rows.append([name, dtype or spec["dtype"], spec["kind"], shape])
+        rows.append([name, output_type(spec), spec["kind"], shape])
     yield from _table(rows, right=())
 
 

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from recordfeed_engine.catalog.choice import parts_of
 from recordfeed_engine.catalog.describing import choices_of, description_of, specs_of
+from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.engine import Engine
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.options.base import Flag
@@ -24,7 +25,9 @@ _Found = tuple[Source, list[int] | None, dict[str, Any]]
 """The files, the records in each if they are known, and more fields for the answer."""
 
 
-class FilesOptions(SourceOptions):
+class FilesOptions(FeatureOptions, SourceOptions):
+    """`features` matters only to a `where` with `rows()`, which needs the shapes in its specs."""
+
     count: Flag = Field(False, description="Count the records too, which reads the files once.")
 
 
@@ -52,18 +55,21 @@ async def files(request: Request) -> Response:
         ]
         total = None if counts is None else sum(counts)
         return json_response(
-            {"files": listed, "records": total, **more, "warnings": source.warnings}
+            {"files": listed, "records": total, "warnings": source.warnings, **more}
         )
 
     return await engine.resources.compute.run(listing)
 
 
 async def _record_files(engine: Engine, options: FilesOptions) -> _Found:
-    catalog, counts = engine.catalog, None
+    catalog, counts, doubts = engine.catalog, None, Doubts(only_warn=True)
     choice = await catalog.choose(options)
     if options.count or (choice.dataset and not choice.where):  # which declares its counts
-        counts = await catalog.count_chosen(choice, catalog.deadline())
-    return choice.source, counts, {}
+        has_specs = choice.where and (options.features or options.sequence_features)
+        columns = await catalog.columns(options, {None: choice}) if has_specs else []
+        await catalog.selector(choice.where, None, [choice.source], doubts, columns)
+        counts = await catalog.count_chosen(choice, catalog.deadline(), columns)
+    return choice.source, counts, {"warnings": [*choice.source.warnings, *doubts.warnings]}
 
 
 async def _snapshot_files(engine: Engine, options: FilesOptions) -> _Found:

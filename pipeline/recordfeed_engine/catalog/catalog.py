@@ -19,6 +19,7 @@ from recordfeed_engine.catalog.choice import Choice, Part, TfdsSource, part_of, 
 from recordfeed_engine.catalog.codecs import has_newer_codec
 from recordfeed_engine.catalog.indexer import Indexer
 from recordfeed_engine.catalog.listings import Listings, Member
+from recordfeed_engine.catalog.survey.binding import bind_where
 from recordfeed_engine.catalog.survey.declared import Declared
 from recordfeed_engine.catalog.survey.inference import Survey, columns_for
 from recordfeed_engine.catalog.survey.sampling import survey_of
@@ -161,25 +162,35 @@ class Catalog:
         lengths: Lengths | None,
         sources: Sequence[Source],
         doubts: Doubts | None = None,
+        columns: Sequence[Column] = (),
     ) -> Selector | None:
         """The names in `where` may be any that these sources have, with the first one's types."""
         condition, types = None, dict[Key, DType | None]()
         if where:
-            for source in reversed(sources):
-                types |= (await self.survey(source)).stored_types()
-            condition = await self.resources.compute.run(where.bind, types)
+            surveys = [await self.survey(source) for source in sources]
+            for survey in reversed(surveys):
+                types |= survey.stored_types()
+            declared = [each.dataset.specs for each in sources if isinstance(each, TfdsSource)]
+            condition = await self.resources.compute.run(
+                bind_where, where, surveys, declared, columns
+            )
+            if doubts and (error := condition.misleading):
+                doubts.refuse("misleading_where", error.message, **error.details)
         elif lengths is None:
             return None
         stored = sorted((key, dtype and dtype.name) for key, dtype in types.items())
         identity = ascii((where and where.canonical, stored, lengths and lengths.identity))
+        identity += condition.assumptions if condition else ""
         return Selector(condition, lengths, identity)
 
-    async def count_chosen(self, choice: Choice, deadline: float = math.inf) -> list[int]:
+    async def count_chosen(
+        self, choice: Choice, deadline: float = math.inf, columns: Sequence[Column] = ()
+    ) -> list[int]:
         """The chosen records in each file. Whatever a stream would skip is raised instead."""
         source = choice.source
         if not (choice.split or choice.where or choice.dataset):
             return await self.count(source)
-        selector = await self.selector(choice.where, None, [source])
+        selector = await self.selector(choice.where, None, [source], columns=columns)
         index = selector and await self.indexer.get(source, selector, deadline=deadline)
         parts = await self.parts(choice, deadline)
         totals = source.declared_counts or [

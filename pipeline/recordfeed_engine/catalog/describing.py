@@ -1,9 +1,9 @@
 """What /v1/schema and `inspect` say of a source, or of a mix's sources."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recordfeed_engine.batch.selection.split import ALL, Split
+from recordfeed_engine.batch.selection.split import ALL, LenientSplit
 from recordfeed_engine.catalog.catalog import Catalog
 from recordfeed_engine.catalog.choice import Choice
 from recordfeed_engine.catalog.survey.declared import Declared, Specs
@@ -19,11 +19,12 @@ Choices = Mapping[str | None, Choice]
 
 
 async def choices_of(catalog: Catalog, options: MixOptions) -> Choices:
-    """As for a stream, but a TFDS folder needs no `split`."""
+    """Find the files as a stream does, but a TFDS folder needs neither `split` nor every shard."""
     choices = {}
     for name, own in options.each_source().items():
-        if own.tfds is not None and own.split is None:
-            own = own.model_copy(update={"split": Split(ALL)})
+        if own.tfds is not None:
+            split = LenientSplit(own.split.canonical if own.split else ALL)
+            own = own.model_copy(update={"split": split})
         try:
             choices[name] = await catalog.choose(own)
         except Error as error:
@@ -55,6 +56,11 @@ async def description_of(catalog: Catalog, choices: Choices, values: bool) -> di
     return {"statistics": statistics, "sources": sources, "damage": damage, "warnings": warnings}
 
 
+def codes_to_allow(warnings: Sequence[Notice]) -> list[str]:
+    """Return what a stream must put in `allow` to read files that have these warnings."""
+    return sorted({warning["code"] for warning in warnings if warning.get("needs_allow")})
+
+
 def _declared(choices: Choices) -> Declared | None:
     specs = {name or "": choice.dataset.specs for name, choice in choices.items() if choice.dataset}
     return Declared.merged(specs) if len(specs) == len(choices) else None
@@ -65,17 +71,26 @@ async def _describe(
 ) -> dict[str, Any]:
     source, dataset, resources = choice.source, choice.dataset, catalog.resources
     warnings: list[Notice] = list(source.warnings)
+    if dataset:
+        warnings += await resources.disk.run(dataset.missing_shards)
     statistics = damage = None
+    damaged_spots, unskippable = 0, {}
     if sampled:
         survey = await catalog.survey(source)
         findings = await findings_of(source, survey, resources) if values else None
         statistics = await resources.compute.run(survey.statistics, findings)
         damage = survey.damage and survey.damage.message
+        damaged_spots = survey.damaged_spots
+        for file, error in sorted(survey.unskippable.items()):
+            unskippable[source.files[file].path] = error.message
         warnings += findings.warnings if findings else []
     return {
         "statistics": statistics,
         "splits": dataset and dataset.splits,
+        "present_splits": dataset and dataset.present_splits,
         "class_names": dataset and dataset.class_names,
         "damage": damage,
+        "damaged_spots": damaged_spots,
+        "unskippable": unskippable,
         "warnings": warnings,
     }

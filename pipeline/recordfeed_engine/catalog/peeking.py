@@ -10,11 +10,11 @@ from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.catalog.catalog import Catalog, nothing_chosen
 from recordfeed_engine.catalog.choice import Choice, Part
 from recordfeed_engine.catalog.survey.specless import contents_json
-from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.errors import DataLoss, Error
 from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.memory import Allowance, Meter
 from recordfeed_engine.core.native.jit import Ints
-from recordfeed_engine.core.warnings import Notice
+from recordfeed_engine.core.warnings import Doubts, Notice
 from recordfeed_engine.files.reading.items import Chunk, Damage
 from recordfeed_engine.files.reading.scan import Scan
 
@@ -27,35 +27,45 @@ async def record_lines(
 ) -> AsyncGenerator[bytes, None]:
     """JSON lines, a few at a time. The caller closes it.
 
-    A fault on the way is raised or, with `show_faults`, takes a record's place and line.
+    A fault on the way is raised or, with `show_faults`, takes a record's place and line. Where a
+    dataset declares its counts, the line for a shard's lost rest takes the place of all those
+    records, so that later ones have the same `skip` whether or not that shard was read.
     """
     source, resources = choice.source, catalog.resources
-    selector = await catalog.selector(choice.where, None, [source])
+    doubts = Doubts(only_warn=True)
+    selector = await catalog.selector(choice.where, None, [source], doubts)
     parts = await catalog.parts(choice, catalog.deadline())
     parts = parts or [Part(file) for file in range(len(source.files))]
+    declared = None if selector else source.declared_counts
     if selector is None:
-        parts, skip = _after(parts, source.declared_counts or catalog.known_counts(source), skip)
+        parts, skip = _after(parts, declared or catalog.known_counts(source), skip)
     with (
         Scan(source, resources, [part.file for part in parts], lanes=1) as scan,
         closing(Allowance(resources.budget, "decoding a record")) as memory,
     ):
-        page = _Page(skip, limit, show_faults, source.warnings)
+        page = _Page(skip, limit, show_faults, [*source.warnings, *doubts.warnings])
         for part in parts:
             path = source.files[part.file].path
+            reached = 0  # the number of the file's next record
             while item := (await anext(scan))[1]:
+                if isinstance(item, DataLoss):  # the file holds more or fewer than is declared
+                    item = Damage(item)
                 if isinstance(item, Error):
                     raise item
                 if isinstance(item, Damage):
-                    if _harms(item, part) and (line := page.damage_line(path, item)):
+                    places = _places_taken(item, reached, part, declared)
+                    if places and (line := page.damage_line(path, item, places)):
                         yield line
+                    reached += 1
                 else:
+                    reached = item.first.number + len(item)
                     meter = Meter(source.limits, memory)
                     found = await resources.compute.run(_Found, path, item, part, selector, meter)
                     for piece, size in found.pieces(page.take(found)):
                         memory.claim(scan, _GROWTH * size)
                         yield page.warned(await resources.compute.run(found.lines, piece))
                     page.raise_fault(found)
-                    if part.stop is not None and item.first.number + len(item) >= part.stop:
+                    if part.stop is not None and reached >= part.stop:
                         scan.abandon(part.file)
                 if not page.limit:
                     return
@@ -66,7 +76,7 @@ async def record_lines(
 def _after(
     parts: Sequence[Part], counts: Sequence[int | None], skip: int
 ) -> tuple[Sequence[Part], int]:
-    """Less the first parts, as far as they are known to be skipped whole."""
+    """Return the parts that `skip` does not pass over whole, and what is left to skip."""
     for index, (file, first, stop) in enumerate(parts):
         stop = counts[file] if stop is None else stop
         if stop is None or stop - first > skip:
@@ -75,9 +85,15 @@ def _after(
     return [], skip
 
 
-def _harms(damage: Damage, part: Part) -> bool:
-    is_before = damage.size and damage.number < part.first
-    return not is_before and (part.stop is None or damage.number < part.stop)
+def _places_taken(damage: Damage, number: int, part: Part, declared: Sequence[int] | None) -> int:
+    """Return how many of the part's records this damage, at the record `number`, stands for."""
+    if part.stop is not None and number >= part.stop:
+        return 0
+    if not damage.loses_rest:
+        return int(number >= part.first)
+    if not declared:
+        return 1
+    return max((part.stop or declared[part.file]) - max(number, part.first), 1)
 
 
 class _Found:
@@ -145,11 +161,16 @@ class _Page:
         if len(faulty) and self.limit and not self._show_faults:
             raise found.fault(int(faulty[0]))
 
-    def damage_line(self, path: str, damage: Damage) -> bytes | None:
-        if not (self._show_faults and damage.skippable):
+    def damage_line(self, path: str, damage: Damage, places: int) -> bytes | None:
+        """Return one line for damage that takes so many records' places, unless it is skipped."""
+        if not self._show_faults:
             raise damage.error
-        given = self._advance(1)
-        return self.warned(_fault_line(path, damage.error)) if given.start < given.stop else None
+        shown = min(places, self.passed + places - self._skip)
+        self.passed += places
+        if shown <= 0:
+            return None
+        self.limit -= 1
+        return self.warned(_fault_line(path, damage.error, shown))
 
     def warned(self, lines: bytes) -> bytes:
         """The first line of all carries the warnings."""
@@ -168,6 +189,7 @@ class _Page:
         return slice(start, stop)
 
 
-def _fault_line(path: str, error: Error) -> bytes:
+def _fault_line(path: str, error: Error, places: int = 1) -> bytes:
     place = {name: error.details.get(name) for name in ("record", "offset")}
+    place |= {"stands_for": places} if places > 1 else {}
     return plain_json({"file": path, **place, "error": error.as_json()}) + b"\n"

@@ -28,6 +28,26 @@ _SYNONYMS = {
     "default": "default_value fill fill_value pad_value padding_value",
     "key": "value_key",
 }
+_NORMALISE = "values are delivered unscaled, so normalise them in the trainer, on its device"
+_WINDOWS = "for windows of steps see clips; pack, batch_by_length and clips each have a window"
+_ADVICE = {
+    **dict.fromkeys(["mean", "std", "normalize", "normalise", "rescale"], _NORMALISE),
+    **dict.fromkeys(["window", "windows", "window_size", "horizon", "frame_stack"], _WINDOWS),
+}
+_LEAST_LIKENESS = 0.7  # of two spellings, by difflib's ratio
+
+
+def hint_for_unknown(name: str, known: Collection[str]) -> str:
+    """Say what was likely meant by an unknown option or, failing that, which ones there are."""
+    spelled = name[:100].lower().replace("-", "_")
+    for option, synonyms in _SYNONYMS.items():
+        if option in known and spelled not in known and spelled in synonyms.split():
+            return f"the nearest is {option!r}"
+    if spelled in _ADVICE and spelled not in known:
+        return _ADVICE[spelled]
+    if nearest := difflib.get_close_matches(spelled, known, 1, _LEAST_LIKENESS):
+        return f"the nearest is {nearest[0]!r}"
+    return f"the options here are {', '.join(sorted(known))}"
 
 
 def nearest_option(name: str, known: Collection[str]) -> str:

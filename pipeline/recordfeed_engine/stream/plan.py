@@ -13,6 +13,7 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import MISSING
 from recordfeed_engine.catalog.catalog import Catalog
 from recordfeed_engine.catalog.choice import Choice, Part, parts_of
 from recordfeed_engine.catalog.listings import Member
+from recordfeed_engine.catalog.survey.clumping import weak_shuffle_at_start
 from recordfeed_engine.catalog.survey.inference import Survey
 from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument, Unavailable
 from recordfeed_engine.core.native.jit import Ints, Table
@@ -241,7 +242,13 @@ async def _source(
     alike = [each.choice.source for each in (own, *chosen) if where and each.choice.where is where]
     try:
         with _within(own.name):
-            selector = await catalog.selector(where, contents.lengths, alike, doubts)
+            selector = await catalog.selector(
+                where, contents.lengths, alike, doubts, contents.columns
+            )
+            for warning in await weak_shuffle_at_start(
+                own.shard, contents.columns, own.options, catalog.resources
+            ):
+                doubts.warn(warning["code"], warning["message"])
             return await plan_source(own, selector, parts, catalog, deadline)
     except Unavailable as error:
         if isinstance(progress := error.details.get("progress"), float):

@@ -362,3 +362,12 @@ def test_it_is_remembered_until_the_files_change(tmp_path):
         assert await look() == (["b", "c"], True)
 
     with_engine(tmp_path, work)
+
+
+def test_a_survey_under_a_sources_keys():
+    survey = Survey(Limits())
+    survey.add(Records.of([example({"inputs": [1, 2], "ids": [0.5], "x": [1]}, {"inputs": [[1]]})]))
+    renamed = survey.renamed({"ids": "inputs", "x": None, "y": "absent"})
+    assert [(seen.name, seen.values) for seen in renamed.seen(False)] == [("ids", 2), ("inputs", 2)]
+    assert [seen.name for seen in renamed.seen(True)] == ["ids", "inputs"]
+    assert renamed.records == 1 and len(survey.seen(False)) == 3

@@ -88,7 +88,7 @@ def test_a_missing_shard_another_format_and_a_shard_outside_root(tmp_path):
     dataset = opened(tmp_path, "set")
     assert len(dataset.choose(Split("train")).files) == 3
     with pytest.raises(NotFound, match=r"test\.tfrecord-00001-of-00003"):
-        dataset.choose(Split("test[:1]"))
+        dataset.choose(Split("test[:4]"))
     edit(info, lambda content: content["splits"].pop())
     assert opened(tmp_path, "set").choose(Split("[:3]")).parts == [(0, 0, 3)]
     edit(info, lambda content: content.update(fileFormat="array_record"))

@@ -16,6 +16,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
+    "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
     "==": operator.eq,
@@ -29,7 +30,7 @@ _EXACT_IN_A_FLOAT = 1 << 53
 
 
 def array_of(numbers: Sequence[float]) -> Array:
-    """Of integers alone, or of floats alone."""
+    """Return an array that holds these numbers exactly. They are all integers or all floats."""
     if numbers and isinstance(numbers[0], float):
         return np.array(numbers, np.float64)
     return np.array(numbers, _holding([0, *numbers]))
@@ -41,9 +42,13 @@ def to_float32(number: float) -> float:
 
 
 def calculate(operation: str, left: Array, right: Array) -> Array:
-    """No divisor may be zero."""
+    """Apply an arithmetic operator. No divisor may be zero."""
     if _is_float(left) or _is_float(right):
         dtype: type = np.float64
+    elif operation == "/":  # Python rounds only the quotient, never a large integer before it
+        is_exact = max(map(abs, _extremes(left) + _extremes(right))) <= _EXACT_IN_A_FLOAT
+        quotients = operator.truediv(*_both_as(np.float64 if is_exact else object, left, right))
+        return np.asarray(quotients, np.float64)
     else:
         lefts, rights = _extremes(left), _extremes(right)
         if operation == "%":  # the result lies between zero and the divisor
@@ -90,7 +95,7 @@ def _is_float(values: Array) -> bool:
 
 
 def _extremes(integers: Array) -> tuple[int, int]:
-    return int(integers.min()), int(integers.max())
+    return (int(integers.min()), int(integers.max())) if len(integers) else (0, 0)
 
 
 def _holding(integers: Sequence[float]) -> type:

@@ -93,6 +93,14 @@ class Split:
         return filled
 
 
+class LenientSplit(Split):
+    """Passes over the TFDS shards that are missing, for looking at a partial download."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.canonical += " (as far as it is present)"
+
+
 def _parts(text: str) -> list[Part]:
     if ":" in text and not set("[]+") & set(text):
         return [_sliced(None, text)]

@@ -23,6 +23,22 @@ class PackedSpans:
         joined = Records.of(strings)
         return cls(joined.data, joined.bounds[:-1] << 32 | np.diff(joined.bounds))
 
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, places: Ints) -> "PackedSpans":
+        return PackedSpans(self.data, self.spans[places])
+
+    @property
+    def sizes(self) -> Ints:
+        return self.spans & 0xFFFFFFFF
+
+    def hold(self, parts: "PackedSpans") -> Array:
+        """Mark the strings in which their part occurs. A single part is sought in all of them."""
+        out = np.empty(len(self.spans), np.int64)
+        where_kernels.find_substrings(self.data, self.spans, parts.data, parts.spans, out)
+        return out.astype(bool)
+
     def order(self, other: "PackedSpans") -> Ints:
         """Numbers that compare with zero as these strings compare with the others."""
         out = np.empty(max(len(self.spans), len(other.spans)), np.int64)
@@ -37,7 +53,7 @@ class PackedSpans:
 
 
 def fingerprints(values: PackedSpans | Array) -> Array:
-    """As uint64. Integers are hashed as their decimal text."""
+    """Return FarmHash fingerprints, as uint64. Integers are hashed as their decimal text."""
     if isinstance(values, PackedSpans):
         out = np.empty(len(values.spans), np.int64)
         where_kernels.hash_strings(values.data, values.spans, out)

@@ -4,7 +4,7 @@ import ast
 import re
 import threading
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from recordfeed_engine.core.errors import InvalidArgument, quoted
@@ -13,7 +13,15 @@ MOST_CHARACTERS = 10_000
 MOST_DEPTH = 64
 MOST_BITS = 256  # of an integer, written or computed
 
-ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//", ast.Mod: "%"}
+FUNCTIONS = ("len", "size", "rows", "hash")
+ARITHMETIC = {
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+}
 COMPARISONS = {
     ast.Eq: "==",
     ast.NotEq: "!=",
@@ -26,12 +34,12 @@ COMPARISONS = {
 _EXAMPLE = 'a condition looks like: fare > 5 and f["image/class"] not in ["a", "b"]'
 _ODD_NAME = 'a name with other characters is written f["its/name"]'
 _ADVICE: dict[type, str] = {
-    ast.Div: f"// divides, and {_ODD_NAME}",
+    ast.Subscript: "an index is one whole number after a feature's name, as in labels[0]",
     ast.Attribute: _ODD_NAME,
     ast.BitAnd: "write and",
     ast.BitOr: "write or",
     ast.Invert: "write not",
-    ast.Call: "the functions are len(name) and hash(value)",
+    ast.Call: "the functions are len(name), rows(name), size(string) and hash(value)",
 }
 # Some releases of Python 3.11 count the depth of all threads' parses together.
 _ONE_PARSE_AT_A_TIME = threading.Lock()
@@ -43,21 +51,29 @@ Constant = int | float | bytes
 
 @dataclass(frozen=True)
 class Node:
-    """`operation` is an operator as Python spells it, `len`, `hash`, `feature` or `constant`."""
+    """One part of an expression.
+
+    `operation` is an operator as Python spells it, one of FUNCTIONS, `feature`, `constant` or
+    `index`. `in` is always before a written list; `137 in labels` has the operation `within`.
+    """
 
     operation: str
     operands: tuple["Node", ...]  # for `in`, what is sought and then the list's items
     text: str  # as it was written
-    value: Constant = 0  # a constant's, or a feature's key
+    value: Constant = 0  # a constant's value, a feature's key, or an index
 
     def canonical(self) -> str:
-        """Cursors hold a digest of this, so it never changes."""
+        """Return the one spelling of it. Cursors hold a digest of this, so it never changes."""
         if not self.operands:
             return f"f[{self.value!r}]" if self.operation == "feature" else repr(self.value)
         first, *rest = (operand.canonical() for operand in self.operands)
         match self.operation:
-            case "len" | "hash":
-                return f"{self.operation}({first})"
+            case function if function in FUNCTIONS:
+                return f"{function}({first})"
+            case "index":
+                return f"{first}[{self.value!r}]"
+            case "within" | "not within":
+                return f"({first} {self.operation.replace('within', 'in')} {rest[0]})"
             case "in" | "not in":
                 return f"({first} {self.operation} [{', '.join(rest)}])"
             case "is None" | "is not None":
@@ -124,7 +140,11 @@ class _Reader:
                 return Node("feature", (), text, text.encode())
             case ast.Subscript(ast.Name("f"), ast.Constant(str() | bytes() as key)):
                 return Node("feature", (), text, _constant(key, text))
-            case ast.Call(ast.Name("len" | "hash" as function), [argument], []):
+            case ast.Subscript(feature, ast.Constant(int() as index)):
+                return replace(of("index", feature), value=_constant(index, text))
+            case ast.Subscript(feature, ast.UnaryOp(ast.USub(), ast.Constant(int() as index))):
+                return replace(of("index", feature), value=_constant(-index, text))
+            case ast.Call(ast.Name(function), [argument], []) if function in FUNCTIONS:
                 return of(function, argument)
             case ast.UnaryOp(ast.Not() | ast.USub() as operator, operand):
                 return of("not" if isinstance(operator, ast.Not) else "-", operand)
@@ -157,12 +177,16 @@ class _Reader:
             elif is_last and isinstance(after, ast.List | ast.Tuple | ast.Set):
                 items = (self._value(item, depth) for item in after.elts)
                 links.append(Node("not in" if negated else "in", (left, *items), text))
+            elif is_last and isinstance(after, ast.Name | ast.Subscript):
+                operands = left, self._value(after, depth)
+                links.append(Node("not within" if negated else "within", operands, text))
             else:
-                raise refusal(text, "is not allowed; only a list follows in, as in x in [1, 2]")
+                advice = "a list or a feature follows in, as in x in [1, 2] or 137 in labels"
+                raise refusal(text, f"is not allowed; {advice}")
         return links[0] if len(links) == 1 else Node("and", tuple(links), self._text(given, given))
 
     def _value(self, given: ast.expr, depth: int) -> Node:
-        """Refused here, since chains within chains would double at each level."""
+        """Read a comparison's operand. One that holds a comparison would double at each level."""
         if any(isinstance(inner, ast.Compare) for inner in ast.walk(given)):
             raise refusal(self._text(given, given), "holds a condition, where a value is needed")
         return self.node(given, depth + 1)

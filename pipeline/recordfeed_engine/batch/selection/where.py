@@ -11,12 +11,11 @@ import numpy as np
 
 from recordfeed_engine.batch.parsing.index import KeyIndex
 from recordfeed_engine.batch.selection import numbers
-from recordfeed_engine.batch.selection.facts import Facts, Key
+from recordfeed_engine.batch.selection.facts import Facts, Key, Lists
 from recordfeed_engine.batch.selection.strings import PackedSpans
 from recordfeed_engine.batch.selection.syntax import COMPARISONS, Node, parse, refusal
-from recordfeed_engine.batch.selection.terms import Term, Terms, constant
+from recordfeed_engine.batch.selection.terms import Stored, Term, Terms, constant
 from recordfeed_engine.core.errors import Error
-from recordfeed_engine.core.tensors.dtypes import DType
 from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.types import Array
 
@@ -35,19 +34,22 @@ class Where:
     def __repr__(self) -> str:
         return f"Where({self.text!r})"
 
-    def bind(self, stored: Mapping[Key, DType | None]) -> "Condition":
-        """Checks its names and types. A stored type is None where the records have no one type."""
+    def bind(self, stored: Mapping[Key, Stored]) -> "Condition":
+        """Check its names and types against what the records store."""
         terms = Terms(stored)
-        test = _test(self._tree, terms)
-        return Condition(test, KeyIndex(terms.keys, any(is_list for is_list, _ in terms.keys)))
+        return Condition(_test(self._tree, terms), terms)
 
 
 class Condition:
-    """Many threads call one at once."""
+    """A `where` that is ready to judge records. Many threads call one at once."""
 
-    def __init__(self, test: Test, index: KeyIndex) -> None:
+    def __init__(self, test: Test, terms: Terms) -> None:
         self._test = test
-        self._index = index
+        self._index = KeyIndex(terms.keys, any(is_list for is_list, _ in terms.keys))
+        self.assumptions = ", ".join(terms.assumptions)
+        """What its meaning rests on beyond its text and types, such as the width of a row."""
+        self.misleading = terms.misleading
+        """The refusal of a `len` that is likely a mistake. The caller decides whether to raise."""
 
     def evaluate(self, records: Records, admit: Admit) -> tuple[Array, dict[int, Error]]:
         """Which records are chosen, and the faults of those that cannot be judged, in order."""
@@ -72,9 +74,18 @@ def _test(node: Node, terms: Terms) -> Test:
         case "is None", [operand]:
             return _not(_is_present(operand, terms))
         case "in" | "not in", [sought, *items]:
-            return _membership(node, terms.of(sought), [terms.of(item) for item in items])
+            return _membership(node, terms.of(sought), [terms.of(item) for item in items], terms)
+        case "within" | "not within", [sought, holder]:
+            is_text = holder.operation != "feature" or terms.is_one_string(holder)
+            terms.assumptions.append("in text" if is_text else "in values")
+            if is_text:
+                return _in_text(node, terms.of(sought), terms.of(holder))
+            return _in_values(node, terms.of(sought), *terms.all_values(holder))
         case operation, [left, right] if operation in COMPARISONS.values():
-            return _comparison(node, operation, terms.of(left), terms.of(right))
+            first, second = terms.of(left), terms.of(right)
+            terms.check_compared(first, second)
+            terms.check_compared(second, first)
+            return _comparison(node, operation, first, second)
     # A value alone holds unless it is zero, empty or missing. A constant alone is a slip, as in
     # `kind == "a" or "b"`, or a condition that was quoted twice.
     if (term := terms.of(node)).constant is not None:
@@ -115,22 +126,58 @@ def _comparison(node: Node, operation: str, left: Term, right: Term) -> Test:
 
     def test(facts: Facts, reached: Array) -> Array:
         first, second = left.compute(facts, reached), right.compute(facts, reached)
-        if isinstance(first.items, PackedSpans):
-            holds = numbers.OPERATORS[operation](
-                first.items.order(cast(PackedSpans, second.items)), 0
-            )
-        else:
-            holds = numbers.compare(operation, first.items, cast(Array, second.items))
+        holds = _compare(operation, first.items, second.items)
         return cast(Array, holds & first.present & second.present)
 
     return test
 
 
-def _membership(node: Node, sought: Term, items: list[Term]) -> Test:
+def _compare(operation: str, left: Array | PackedSpans, right: Array | PackedSpans) -> Array:
+    if isinstance(left, PackedSpans):
+        return cast(Array, numbers.OPERATORS[operation](left.order(cast(PackedSpans, right)), 0))
+    return numbers.compare(operation, left, cast(Array, right))
+
+
+def _in_text(node: Node, sought: Term, text: Term) -> Test:
+    """`"success" in path`."""
+    if text.kind != "string":
+        raise refusal(node.text, "looks inside one number; use ==, or leave the index out")
+    _check_alike(node, sought, text)
+
+    def test(facts: Facts, reached: Array) -> Array:
+        parts, strings = sought.compute(facts, reached), text.compute(facts, reached)
+        found = cast(PackedSpans, strings.items).hold(cast(PackedSpans, parts.items))
+        return cast(
+            Array, parts.present & strings.present & (found == (node.operation == "within"))
+        )
+
+    return test
+
+
+def _in_values(node: Node, sought: Term, held: Term, read: Callable[[Facts, Array], Lists]) -> Test:
+    """`137 in labels`. A feature with no values is an empty list, so `not in` holds for it."""
+    _check_alike(node, sought, held)
+    sought = sought.beside(held)
+
+    def test(facts: Facts, reached: Array) -> Array:
+        wanted, present = sought.compute(facts, reached)
+        items, splits = read(facts, reached)
+        if len(wanted) > 1:  # each record has its own, which is repeated beside each of its values
+            owners = np.repeat(np.arange(len(wanted)), np.diff(splits))
+            wanted = wanted[np.append(owners, 0)]
+        matches_before = np.flatnonzero(_compare("==", items, wanted)).searchsorted(splits)
+        found = np.diff(matches_before) > 0
+        return cast(Array, present & (found == (node.operation == "within")))
+
+    return test
+
+
+def _membership(node: Node, sought: Term, items: list[Term], terms: Terms) -> Test:
     for item, written in zip(items, node.operands[1:], strict=True):
         if item.constant is None:
             raise refusal(written.text, "is not a number or a string, which are all a list holds")
         _check_alike(node, sought, item)
+        terms.check_compared(sought, item)
     members = [item.beside(sought).constant for item in items]
     strings = PackedSpans.of(sorted(each for each in members if isinstance(each, bytes)))
     integers = sorted(each for each in members if isinstance(each, int))

@@ -11,7 +11,9 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
     FIELD_1,
     FLOAT_LIST,
     INT64_LIST,
+    cell_of,
     field,
+    item_size,
     read_values,
     span_of,
 )
@@ -56,6 +58,33 @@ def read_facts(
             notes[record] = BAD
 
 
+@kernel
+def read_all_values(
+    data: Bytes, cells: Table, key: int, is_list: bool, kind: int, counts: Ints, out: MutableBytes
+) -> None:
+    """Count each record's values, and write as many as fit into `out`, end to end.
+
+    A feature list's steps are joined. A record with another kind of value gets the count BAD, and
+    is passed over by a later call with the same `counts`. So call it with an empty `out` to learn
+    the size, and then again.
+    """
+    size, written = item_size(kind), 0
+    for record in range(len(cells)):
+        cell = cells[record, key]
+        if cell < 0 or counts[record] == BAD:
+            continue
+        (at, end), count = span_of(cell), 0
+        while at < end and count != BAD:
+            start, at = field(data, at, end, FIELD_1) if is_list else (at, end)
+            found = BAD
+            if at != BAD:
+                room = max(len(out) // size - written, 0)
+                found = read_values(data, cell_of(start, at), kind, out, size * written, room)
+            count = BAD if found == BAD else count + max(found, 0)
+            written += max(found, 0)
+        counts[record] = count
+
+
 @inline
 def _order(data: Bytes, span: int, other_data: Bytes, other_span: int) -> int:
     """Negative, zero or positive, as the first string sorts before, with or after the other."""
@@ -85,6 +114,26 @@ def find_strings(data: Bytes, spans: Ints, member_data: Bytes, members: Ints, ou
             order = _order(data, spans[index], member_data, members[middle])
             low, high = (low, middle) if order < 0 else (middle + 1, high)
             out[index] = order == 0
+
+
+@inline
+def _holds(data: Bytes, span: int, part_data: Bytes, part_span: int) -> bool:
+    """Whether the second string occurs in the first."""
+    (start, size), (part_at, part_size) = span_of(span), span_of(part_span)
+    for at in range(start, start + size - part_size + 1):
+        same = 0
+        while same < part_size and load8(data, at + same) == load8(part_data, part_at + same):
+            same += 1
+        if same == part_size:
+            return True
+    return False
+
+
+@kernel
+def find_substrings(data: Bytes, spans: Ints, part_data: Bytes, parts: Ints, out: Ints) -> None:
+    """Set `out` to 1 for each string that holds its part. One part stands for all of them."""
+    for index in range(len(spans)):
+        out[index] = _holds(data, spans[index], part_data, parts[min(index, len(parts) - 1)])
 
 
 @kernel

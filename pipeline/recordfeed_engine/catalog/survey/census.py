@@ -12,6 +12,7 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import BAD
 from recordfeed_engine.catalog.survey import census_kernels
 from recordfeed_engine.catalog.survey.census_kernels import KINDS, MAX_LEN, MIN_LEN, TALLY_COLUMNS
 from recordfeed_engine.catalog.survey.specless import read_example
+from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.dtypes import DType, dtype_named
@@ -59,6 +60,10 @@ class Census:
         self._tallies = _empty_tallies(0)
         self.records = 0
         self.others = 0  # records that are not Examples
+        self.damage: Error | None = None  # the first spot in the first file that has any
+        self.damaged_spots = 0
+        self.unskippable: dict[int, Error] = {}  # by file, damage that `skip` does not get past
+        self._damaged_file = 0
 
     def add(self, records: Records) -> None:
         while len(records):
@@ -72,6 +77,13 @@ class Census:
 
     def end_file(self, file: int) -> None:
         """No more will come from it."""
+
+    def note_damage(self, file: int, error: Error, skippable: bool) -> None:
+        self.damaged_spots += 1
+        if not self.damage or file < self._damaged_file:
+            self.damage, self._damaged_file = error, file
+        if not skippable:
+            self.unskippable[file] = error
 
     def absorb(self, other: "Census") -> None:
         """As if its records had been added here."""

@@ -1,15 +1,17 @@
 """Turns what a sample of records holds into feature specs."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
 from recordfeed_engine.batch.parsing.columns import Column
+from recordfeed_engine.batch.parsing.index import KeyIndex
 from recordfeed_engine.catalog.survey.census import Census, Seen
 from recordfeed_engine.catalog.survey.declared import Declared, Specs, disputed
 from recordfeed_engine.catalog.survey.names import matching, nearest
 from recordfeed_engine.catalog.survey.specless import SECTIONS
-from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
+from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.options.features import FeatureOptions, Inferred, columns_of
@@ -30,7 +32,6 @@ class Survey(Census):
     def __init__(self, limits: Limits) -> None:
         super().__init__(limits)
         self.sample: dict[str, Any] = {}  # how much was read, for whoever chose the records to say
-        self.damage: Error | None = None  # the first that the sampling met
         self.findings: Findings | None = None  # once someone has asked for them
         self._disputes: dict[tuple[bool, bytes], str] = {}  # how the sources' types differ
 
@@ -57,6 +58,29 @@ class Survey(Census):
             for field, combine in _SAMPLE_FIELDS.items()
         }
         return merged
+
+    def renamed(self, keys: Mapping[str, str | None]) -> "Survey":
+        """Return the survey as a stream sees it under a source's `keys`.
+
+        With `{"input_ids": "inputs"}`, what is stored as `inputs` is also seen as `input_ids`, and
+        whatever is stored as `input_ids` is hidden. A value of None only hides.
+        """
+        if not keys:
+            return self
+        stored_as = {
+            name.encode(): None if key is None else key.encode() for name, key in keys.items()
+        }
+        rows = {key: row for key, row in self._index.columns.items() if key[1] not in stored_as}
+        for name, key in stored_as.items():
+            for is_list in False, True:
+                if key is not None and (is_list, key) in self._index.columns:
+                    rows[is_list, name] = self._index.columns[is_list, key]
+        renamed = copy(self)
+        renamed.findings = None
+        renamed._index, renamed._tallies = KeyIndex([], lists=True), self._tallies[:0]
+        renamed._extend(rows)
+        renamed._tallies = self._tallies[list(rows.values())]
+        return renamed
 
     def statistics(self, findings: Findings | None = None) -> dict[str, Any]:
         values = findings.values if findings else {}

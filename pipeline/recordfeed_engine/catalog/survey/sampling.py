@@ -15,7 +15,7 @@ from recordfeed_engine.catalog.survey.census import Census, part_of
 from recordfeed_engine.catalog.survey.clumping import weak_shuffle
 from recordfeed_engine.catalog.survey.inference import Findings, Survey
 from recordfeed_engine.catalog.survey.profile import Profile
-from recordfeed_engine.core.errors import Error
+from recordfeed_engine.core.errors import DataLoss, Error
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.resources import Resources
@@ -36,7 +36,6 @@ class _Sampler:
         self._with_examples: set[int] = set()
         self._finished: set[int] = set()
         self._census = census
-        self.damage: tuple[int, Error] | None = None  # in the first file that has any
         self.files = self.bytes = 0
         self.cut_short = False
 
@@ -61,13 +60,14 @@ class _Sampler:
                 if item is None:
                     self.files += 1
                     self._census.end_file(index)
+                elif isinstance(item, DataLoss):  # it holds more or fewer records than is declared
+                    self._census.note_damage(index, item, skippable=False)
                 elif isinstance(item, Error):
                     raise item
                 elif index in self._finished:
                     continue
                 elif isinstance(item, Damage):
-                    if not self.damage or index < self.damage[0]:
-                        self.damage = index, item.error
+                    self._census.note_damage(index, item.error, item.skippable)
                 elif not await self._resources.compute.run(self._add, index, item, reach):
                     self.cut_short = True
                     self._finished.add(index)
@@ -97,10 +97,9 @@ async def survey_of(source: Source, resources: Resources) -> Survey:
     survey = Survey(source.limits)
     sampler = _Sampler(source, resources, survey)
     await sampler.read()
-    survey.damage = sampler.damage[1] if sampler.damage else None
     if survey.damage and not survey.records:
         raise survey.damage.copy()
-    complete = sampler.files == len(source.files) and not sampler.cut_short and not sampler.damage
+    complete = sampler.files == len(source.files) and not sampler.cut_short and not survey.damage
     survey.sample = {"files": sampler.files, "bytes": sampler.bytes, "complete": complete}
     return survey
 

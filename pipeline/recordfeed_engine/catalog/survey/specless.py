@@ -1,10 +1,10 @@
 """Reads single records with no spec, for people to look at."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import orjson
+from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.json_format import tensors_json
 from recordfeed_engine.batch.parsing.index import entries_of, read_message
@@ -49,22 +49,31 @@ def contents_json(record: bytes) -> bytes:
     if (message := read_example(record)) is None:
         return b'{"bytes":%b}' % _list_json(Records.of([record]).as_strings())[1:-1]
 
-    def spelled(feature: Any) -> orjson.Fragment | None:
+    def values_json(feature: Any) -> bytes:
         values = values_of(feature)
-        return None if values is None else orjson.Fragment(_list_json(values))
+        return b"null" if values is None else _list_json(values)
 
-    return orjson.dumps(
-        {
-            section: {
-                key.decode(errors="backslashreplace"): (
-                    list(map(spelled, stored.steps)) if is_list else spelled(stored)
-                )
-                for key, stored in sorted(entries_of(message, is_list).items())
-            }
-            for section, is_list in SECTIONS.items()
-            if not is_list or message.HasField("feature_lists")
-        }
+    def section_json(is_list: bool) -> bytes:
+        return _object_json(
+            (
+                key.decode(errors="backslashreplace"),
+                b"[%b]" % b",".join(map(values_json, stored.steps))
+                if is_list
+                else values_json(stored),
+            )
+            for key, stored in sorted(entries_of(message, is_list).items())
+        )
+
+    return _object_json(
+        (section, section_json(is_list))
+        for section, is_list in SECTIONS.items()
+        if not is_list or message.HasField("feature_lists")
     )
+
+
+def _object_json(members: Iterable[tuple[str, bytes]]) -> bytes:
+    """Join names with values that are JSON already."""
+    return b"{%b}" % b",".join(b"%b:%b" % (to_json(name), value) for name, value in members)
 
 
 def _list_json(values: Tensor) -> bytes:

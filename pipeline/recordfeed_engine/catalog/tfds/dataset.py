@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from recordfeed_engine.batch.selection.split import Split
+from recordfeed_engine.catalog.survey.first_records import first_records
 from recordfeed_engine.catalog.survey.inference import Survey
 from recordfeed_engine.catalog.tfds.features import UNKNOWN, Fields, Leaf, leaves_of
 from recordfeed_engine.catalog.tfds.folders import INFO, Folders, reading
@@ -11,17 +12,16 @@ from recordfeed_engine.catalog.tfds.specs import Spec, spec_of
 from recordfeed_engine.catalog.tfds.splits import Chosen, Splits
 from recordfeed_engine.core.errors import quoted
 from recordfeed_engine.core.limits import MIB, Limits
-from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.core.workers import Pool
-from recordfeed_engine.files.reading.items import HEAD_BYTES, Chunk, Place
 from recordfeed_engine.files.reading.source import Source
-from recordfeed_engine.files.storage.base import File, Storage, join
+from recordfeed_engine.files.storage.base import Storage, join
 
 __all__ = ["Chosen", "Dataset", "open_dataset"]
 
 _FEATURES = "features.json"
-_BYTES_SAMPLED = 8 * MIB
+_RECORDS_SAMPLED, _BYTES_SAMPLED = 1 << 20, 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,18 @@ class Dataset:
     def splits(self) -> Mapping[str, int]:
         """Each split's number of records."""
         return self._splits.counts
+
+    @property
+    def present_splits(self) -> Mapping[str, str]:
+        """For each split that has records here, the `split` that chooses them."""
+        return self._splits.present_slices()
+
+    def missing_shards(self) -> list[Notice]:
+        """Blocks. A warning for someone who looks at the whole folder, if it lacks any shard."""
+        return [
+            Notice(code="missing_shards", message=self._splits.why_missing(path))
+            for path in self._splits.missing_shards()[:1]
+        ]
 
     def choose(self, split: Split | None) -> Chosen:
         """A split's name may be left out where there is only one."""
@@ -56,7 +68,10 @@ async def open_dataset(storage: Storage, path: str, limits: Limits, disk: Pool) 
     specs = {leaf.name: spec for leaf, spec in written if spec}
     unknown = [leaf for leaf, spec in written if not spec]
     if unknown and (file := splits.first_shard()):
-        survey = await _survey_start(Source(storage, [file], limits), file, disk)
+        source, survey = Source(storage, [file], limits), Survey(limits)
+        records = await first_records(source, file, _RECORDS_SAMPLED, _BYTES_SAMPLED, disk)
+        records = records or await first_records(source, file, 1, file.size, disk)
+        await disk.run(survey.add, Records.of(records))
         specs = _as_stored(unknown, survey) | specs
 
     class_names = {}
@@ -65,25 +80,6 @@ async def open_dataset(storage: Storage, path: str, limits: Limits, disk: Pool) 
             class_names[leaf.name] = list(filter(None, map(str.strip, text.split("\n"))))
     warnings = list(map(_warning, unknown))
     return Dataset(folder, dict(sorted(specs.items())), class_names, warnings, splits)
-
-
-async def _survey_start(source: Source, file: File, disk: Pool) -> Survey:
-    """Of a shard's first records. Damage is left for a stream to report."""
-    survey, storage = Survey(source.limits), source.storage
-    decoder = source.decoder(file, await storage.read(file, 0, min(file.size, HEAD_BYTES)), Place())
-
-    def add(data: Bytes, last: bool) -> None:
-        for items, _ in decoder.decode(data, last):
-            for item in items:
-                if isinstance(item, Chunk):
-                    survey.add(item.records())
-
-    for offset in range(0, file.size, _BYTES_SAMPLED):
-        size = min(_BYTES_SAMPLED, file.size - offset)
-        await disk.run(add, await storage.read(file, offset, size), offset + size == file.size)
-        if decoder.done or survey.records + survey.others:
-            break
-    return survey
 
 
 def _as_stored(unknown: Sequence[Leaf], survey: Survey) -> dict[str, Spec]:

@@ -18,6 +18,11 @@ INFO = "dataset_info.json"
 MOST_DESCRIPTION_BYTES = 32 * MIB
 
 _VERSION = re.compile(r"[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}")
+# What a repository holds in place of a file that has not been fetched.
+_POINTERS = {
+    rb"version https://(git-lfs|hawser)": "a Git LFS pointer; run `git lfs pull` to fetch it",
+    rb"[./\w]*/annex/objects/": "a git-annex pointer; run `git annex get` to fetch it",
+}
 _DEFAULT_CONFIG = ".config/metadata.json"
 
 
@@ -44,8 +49,11 @@ class Folders:
         if file.size > MOST_DESCRIPTION_BYTES:
             limit = f"{MOST_DESCRIPTION_BYTES // MIB} MiB"
             raise TooLarge(f"tfds: {quoted(path)} is past {limit}", option="tfds", file=path)
-        data = await self._storage.read(file, 0, file.size) if file.size else b""
-        return bytes(data).decode("utf-8-sig", errors="replace")
+        data = bytes(await self._storage.read(file, 0, file.size) if file.size else b"")
+        for start, cure in _POINTERS.items():
+            if re.match(start, data):
+                raise InvalidArgument(f"tfds: {quoted(path)} is {cure}", option="tfds", file=path)
+        return data.decode("utf-8-sig", errors="replace")
 
     async def json(self, path: str) -> Any:
         text = await self.text(path)

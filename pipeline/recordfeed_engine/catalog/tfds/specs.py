@@ -11,7 +11,12 @@ from recordfeed_engine.core.tensors.types import Shape
 Spec = dict[str, Any]
 
 _TYPES = {dtype.name: dtype for dtype in DTYPES} | dict.fromkeys(["object", "str"], STRING)
-_LEAST_FLOATS = {"float16": -65504.0, "bfloat16": -(2.0**128 - 2.0**120)}
+# TFDS parses every float as float32 first, in which the least float64 becomes -inf.
+_LEAST_FLOATS: dict[str, float | str] = {
+    "float16": -65504.0,
+    "bfloat16": -(2.0**128 - 2.0**120),
+    "float64": "-Infinity",  # as the JSON of /v1/schema must spell it
+}
 _IMAGE_MODES = {
     ("uint8", 1): "gray",
     ("uint8", 3): "rgb",

@@ -4,10 +4,10 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from recordfeed_engine.batch.selection.split import ALL, Part, Split, refusal
+from recordfeed_engine.batch.selection.split import ALL, LenientSplit, Part, Split, refusal
 from recordfeed_engine.catalog.tfds.features import Fields
 from recordfeed_engine.catalog.tfds.folders import INFO
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
@@ -18,6 +18,8 @@ from recordfeed_engine.files.storage.patterns import clean_path
 _FORMAT = "tfrecord"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MOST_TEMPLATE_CHARACTERS = 1000
+_MOST_SLICES = 20  # in a suggested `split`
+_SHARD_NUMBER = re.compile(r"[0-9]{5,}-of-([0-9]{5,})")
 
 
 class Shard(NamedTuple):
@@ -27,7 +29,7 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class Chosen:
-    files: Sequence[File]  # every shard of the splits that are named, sorted by path
+    files: Sequence[File]  # sorted by path; see `Splits.choose`
     counts: Sequence[int]  # the records that each is declared to hold
     parts: Sequence[tuple[int, int, int]]  # (file, first record, stop), in the order written
 
@@ -36,6 +38,7 @@ class Splits:
     """Making one blocks, while it lists the shards."""
 
     def __init__(self, storage: Storage, folder: str, info: Fields, limits: Limits) -> None:
+        self._storage = storage
         self._folder = folder
         formats = [info.get("file_format") or _FORMAT, *info.get("alternative_file_formats", [])]
         if _FORMAT not in formats:
@@ -59,23 +62,73 @@ class Splits:
         self.counts = {name: sum(self._sizes(name)) for name in self._shards}
 
     def choose(self, split: Split | None) -> Chosen:
+        """Blocks. The files are all the shards of the splits that are named.
+
+        If some of those are missing, the files are only the shards that hold chosen records.
+        """
         split = split or Split("[:]")
         parts = [replace(part, name=name) for part in split.parts for name in self._names(part)]
         names = dict.fromkeys(str(part.name) for part in parts)
         shards = sorted(shard for name in names for shard in self._shards[name])
-        for shard in shards:
-            if shard.path not in self._present:
-                message = f"tfds: the shard {quoted(shard.path)}, which {INFO} lists, is missing"
-                raise NotFound(message, option="tfds", file=shard.path)
-        places = {shard.path: index for index, shard in enumerate(shards)}
         sliced = [(part, part.among(self._sizes(str(part.name)))) for part in parts]
         pieces = [
-            (places[path], first, stop)
+            piece
             for part, records in split.checked(sliced, sum(shard.records for shard in shards))
-            for path, first, stop in _pieces(self._shards[str(part.name)], records)
+            for piece in _pieces(self._shards[str(part.name)], records)
         ]
-        files = [self._present[shard.path] for shard in shards]
-        return Chosen(files, [shard.records for shard in shards], pieces)
+        if isinstance(split, LenientSplit):
+            pieces = [piece for piece in pieces if piece[0] in self._present]
+        if any(shard.path not in self._present for shard in shards):
+            needed = {path for path, _, _ in pieces}
+            shards = [shard for shard in shards if shard.path in needed]
+            for path in sorted(needed - self._present.keys()):
+                raise NotFound(f"tfds: {self.why_missing(path)}", option="tfds", file=path)
+        places = {shard.path: index for index, shard in enumerate(shards)}
+        return Chosen(
+            [self._present[shard.path] for shard in shards],
+            [shard.records for shard in shards],
+            [(places[path], first, stop) for path, first, stop in pieces],
+        )
+
+    def present_slices(self) -> dict[str, str]:
+        """For each split that has any records here, the `split` that chooses them."""
+        found = {}
+        for name, shards in self._shards.items():
+            slices, start = [], 0
+            for is_present, run in groupby(shards, lambda shard: shard.path in self._present):
+                stop = start + len(list(run))
+                if is_present and any(shard.records for shard in shards[start:stop]):
+                    is_whole = stop - start == len(shards)
+                    slices.append(
+                        Part(name) if is_whole else Part(name, start or None, stop, "shard")
+                    )
+                start = stop
+            if slices:
+                found[name] = "+".join(map(str, slices[:_MOST_SLICES]))
+        return found
+
+    def missing_shards(self) -> list[str]:
+        paths = (shard.path for shards in self._shards.values() for shard in shards)
+        return [path for path in paths if path not in self._present]
+
+    def why_missing(self, path: str) -> str:
+        """Blocks. Say that a shard is missing, and what is here instead."""
+        message = f"the shard {quoted(path)}, which {INFO} lists, is missing"
+        folder, name = posixpath.split(path)
+        listed = _SHARD_NUMBER.search(name)
+        if listed and isinstance(self._storage.find(folder), Folder):
+            stem = name[: listed.start()]
+            for child in self._storage.children(folder, lambda other: other.startswith(stem)):
+                found = _SHARD_NUMBER.match(posixpath.basename(child.path), len(stem))
+                if found and found[1] != listed[1]:
+                    return (
+                        f"{INFO} lists {int(listed[1]):,} shards, but {quoted(child.path)} is one "
+                        f"of {int(found[1]):,}, so they come from different builds of the dataset; "
+                        f"fetch the {INFO} that belongs to these files, or use file_pattern"
+                    )
+        if present := "+".join(self.present_slices().values()):
+            message += f"; the split {quoted(present, 1000)} chooses what is here"
+        return message
 
     def first_shard(self) -> File | None:
         """Of those that are there, and not empty."""
