@@ -21,6 +21,7 @@ class Records:
     data: Bytes
     bounds: Ints
     seeds: Ints | None = None  # one for each record, if the parser makes random choices
+    sources: Ints | None = None  # each record's source, if a mix's sources differ in their keys
 
     @classmethod
     def of(cls, records: Sequence[bytes]) -> Self:
@@ -42,12 +43,15 @@ class Records:
             pieces += [self.data[at : self.bounds[index]].data, memoryview(replacements[index])]
             sizes[index], at = len(replacements[index]), self.bounds[index + 1]
         data = b"".join([*pieces, self.data[at : self.bounds[-1]].data, bytes(PADDING)])
-        return Records(np.frombuffer(data, np.uint8), splits_of(sizes), self.seeds)
+        return Records(np.frombuffer(data, np.uint8), splits_of(sizes), self.seeds, self.sources)
 
     def without(self, indexes: Collection[int]) -> "Records":
         emptied = self.replacing(dict.fromkeys(indexes, b""))
-        seeds = None if self.seeds is None else np.delete(self.seeds, list(indexes))
-        return Records(emptied.data, np.delete(emptied.bounds, list(indexes)), seeds)
+        seeds, sources = (
+            None if values is None else np.delete(values, list(indexes))
+            for values in (self.seeds, self.sources)
+        )
+        return Records(emptied.data, np.delete(emptied.bounds, list(indexes)), seeds, sources)
 
 
 class Unparsable(Exception):
