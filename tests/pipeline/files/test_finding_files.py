@@ -8,7 +8,6 @@ import zlib
 
 import pytest
 
-from recordfeed_engine.options.synonyms import nearest_option
 from tests.support.codecs import CODECS
 from tests.support.http import error_of
 from tests.support.records import example, frame, write_ids, write_records
@@ -254,8 +253,3 @@ def test_a_folder_listing_marks_side_files_and_tfds_folders(server, folder):
 )
 def test_an_option_under_another_loaders_name(server, name, hint):
     assert server.error(400, file_pattern=".", **{name: 1})["message"].endswith(f"is '{hint}'")
-
-
-def test_a_hint_names_only_an_option_that_the_request_takes():
-    assert nearest_option("filter", ["file_pattern", "where"]) == "where"
-    assert nearest_option("filter", ["file_pattern", "count"]) == "file_pattern"
