@@ -13,7 +13,9 @@ from starlette.responses import Response
 from starlette.routing import Match
 
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
+from recordfeed_engine.core.kernel_cache import kernels_are_cached
 from recordfeed_engine.core.memory import Budget
+from recordfeed_engine.core.warmup import prepare_kernels
 from recordfeed_engine.engine import Engine
 from recordfeed_server import routes
 from recordfeed_server.discovery import modules_of
@@ -22,7 +24,6 @@ from recordfeed_server.request_memory import SPARE_BYTES, RequestMemory
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import describe
 from recordfeed_server.settings import Settings
-from recordfeed_server.startup import Startup
 
 _SECONDS_FOR_AN_INDEX = 3  # after which a request is told how far it is, and to ask again
 
@@ -46,13 +47,19 @@ class Application(FastAPI):
             _SECONDS_FOR_AN_INDEX,
         )
 
-        self.startup = Startup(engine)
         self.request_memory = partial(RequestMemory, engine.resources.budget, Budget(SPARE_BYTES))
+
+        async def compile_ahead() -> None:
+            self.state.is_compiling = not kernels_are_cached()
+            try:
+                await prepare_kernels(engine.resources.compute.size)
+            finally:
+                self.state.is_compiling = False
 
         @asynccontextmanager
         async def lifespan(_: FastAPI) -> AsyncIterator[None]:
             async with engine:
-                self.startup.begin()
+                engine.resources.tasks.start(compile_ahead)
                 yield
 
         super().__init__(
@@ -66,9 +73,10 @@ class Application(FastAPI):
         )
         self.state.engine = engine
         self.state.settings = settings
+        self.state.is_compiling = False
         self.state.large_requests = anyio.CapacityLimiter(1)
         self.state.small_requests = anyio.CapacityLimiter(engine.resources.compute.size + 2)
-        self.add_middleware(Guard, settings, engine, self.startup, self.request_memory)
+        self.add_middleware(Guard, settings, engine, self.request_memory)
         for module in modules_of(routes).values():
             self.include_router(module.router)
 

@@ -12,14 +12,19 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from recordfeed_engine.core.errors import PermissionDenied, Unauthenticated, quoted, reportable
+from recordfeed_engine.core.errors import (
+    PermissionDenied,
+    Unauthenticated,
+    Unavailable,
+    quoted,
+    reportable,
+)
 from recordfeed_engine.engine import Engine
 from recordfeed_server.accounts import Accounts, can_tell_accounts
 from recordfeed_server.request_memory import MEMORY, RequestMemory
 from recordfeed_server.responses import error_response
 from recordfeed_server.sending import DIRECT
 from recordfeed_server.settings import Settings, is_loopback
-from recordfeed_server.startup import Startup
 
 log = logging.getLogger("recordfeed")
 
@@ -33,12 +38,10 @@ class Guard:
         app: ASGIApp,
         settings: Settings,
         engine: Engine,
-        startup: Startup,
         memory: Callable[[], RequestMemory],
     ) -> None:
         self._app = app
         self._engine = engine
-        self._startup = startup
         self._memory = memory
         self._token = settings.token and os.fsencode(settings.token.get_secret_value().strip())
         self._local_only = not self._token and is_loopback(settings.host)
@@ -61,7 +64,6 @@ class Guard:
             started = True
             await send(message)
 
-        self._startup.begin()
         await checkpoint()  # or a caller in this process that polls would let nothing else run
         scope[MEMORY] = self._memory()
         with closing(scope[MEMORY]):
@@ -72,7 +74,7 @@ class Guard:
                 _check_site(Headers(scope=scope), public)
                 if not public:
                     self._authenticate(scope)
-                    await self._startup.wait()
+                    _tell_of_compiling(scope)
                 await self._app(scope, receive, send_noting_start)
             except ClientDisconnect:
                 pass
@@ -125,6 +127,12 @@ def _comes_from_owner(scope: Scope, accounts: Accounts) -> bool:
         if "x-forwarded-for" in Headers(scope=scope):
             return False  # that server has put the header's address in place of the real one
     return bool(client and server and accounts.is_owner_or_root(client, server))
+
+
+def _tell_of_compiling(scope: Scope) -> None:
+    """A caller that asks is told why it will wait, and then sends its request without asking."""
+    if scope["app"].state.is_compiling and "recordfeed-tell-compiling" in Headers(scope=scope):
+        raise Unavailable("the kernels are being compiled; ask again to wait", compiling=True)
 
 
 def _check_site(headers: Headers, public: bool) -> None:

@@ -1,4 +1,4 @@
-"""Runs the application on uvicorn, from the first kernel to the last message."""
+"""Runs the application on uvicorn, from listening to the last message."""
 
 import gc
 import logging
@@ -16,7 +16,6 @@ from typing import Any
 import anyio
 import uvicorn
 
-from recordfeed_engine.core.errors import Error, Internal
 from recordfeed_engine.core.workers import Pool
 from recordfeed_engine.engine import Engine
 from recordfeed_server.allocator import keep_freed_memory, return_freed_memory
@@ -49,7 +48,6 @@ class Server(uvicorn.Server):
         self._app = Application(settings)
         self.engine: Engine = self._app.state.engine
         self.ready = threading.Event()
-        self._broken = False
         self._interrupts = 0  # times that Ctrl-C was pressed
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         scheme = "https" if settings.tls_cert else "http"
@@ -81,8 +79,6 @@ class Server(uvicorn.Server):
             # uvicorn restores the handler that it found, so this one also covers the exit.
             signal.signal(signal.SIGINT, self.handle_exit)
         super().run([self._listener])
-        if self._broken:
-            raise Internal("the kernels could not be compiled")
         if self._interrupts:
             raise KeyboardInterrupt
 
@@ -106,7 +102,6 @@ class Server(uvicorn.Server):
         log.info("shutting down with %d streams open", len(self.engine.streams))
         self._upkeep.cancel()
         self.engine.stop()
-        self._app.startup.give_up()
         await self._wait_unless_hurried(_LAME_SECONDS)
         await self._wait_unless_hurried(_LAST_MESSAGE_SECONDS, lambda: not self.engine.streams)
         self.engine.resources.tasks.start(self._drop_connections)
@@ -127,12 +122,7 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
     async def _announce_and_tidy(self) -> None:
-        try:
-            await self._app.startup.wait()
-        except Error:
-            self._broken = self.should_exit = True
-            return
-        gc.freeze()  # or every full collection would walk the compiler's objects
+        gc.freeze()  # or every full collection would walk all that was imported
         self.ready.set()
         log.info("ready on %s with %d threads", self.url, self.engine.resources.compute.size)
         await return_freed_memory(self.engine)

@@ -122,8 +122,8 @@ class AsyncLink:
                 await self._disconnect()
                 with anyio.CancelScope() as self._waiting:
                     await anyio.sleep(seconds)
-            case Progress(fraction):
-                self._progress.show(fraction)
+            case Progress(activity, fraction):
+                self._progress.show(activity, fraction)
             case Warning():
                 warn_once(step, self._warned)
 

@@ -123,8 +123,8 @@ class Link:
                 self.close()
                 if self._stopped.wait(seconds):
                     raise interrupted()
-            case Progress(fraction):
-                self._progress.show(fraction)
+            case Progress(activity, fraction):
+                self._progress.show(activity, fraction)
 
     def _request(self, request: Request) -> Head:
         connection = self._connection

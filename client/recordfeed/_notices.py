@@ -1,4 +1,4 @@
-"""What the user is told along the way: warnings, and how far an index has come."""
+"""What the user is told along the way: warnings, and what the server is busy with."""
 
 import logging
 import os
@@ -27,19 +27,19 @@ class ProgressLine:
 
     def __init__(self) -> None:
         self._is_open = False
-        self._logged_tenth: int | None = None
+        self._logged: tuple[str, int] | None = None  # the activity, and its tenth
 
-    def show(self, fraction: float | None) -> None:
-        """None ends the line."""
-        if fraction is None:
+    def show(self, activity: str | None, fraction: float | None = None) -> None:
+        """No activity ends the line."""
+        if activity is None:
             if self._is_open:
                 print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-            self._is_open, self._logged_tenth = False, None
+            self._is_open, self._logged = False, None
             return
-        text = f"the server is building an index: {fraction:.0%}"
+        text = f"the server is {activity}" + ("" if fraction is None else f": {fraction:.0%}")
         if sys.stderr and sys.stderr.isatty():
             self._is_open = True
             print(f"\rrecordfeed: {text}\x1b[K", end="", file=sys.stderr, flush=True)
-        elif (tenth := int(10 * fraction)) != self._logged_tenth:
-            self._logged_tenth = tenth
+        elif (stage := (activity, int(10 * (fraction or 0)))) != self._logged:
+            self._logged = stage
             _log.warning(text)  # the least level that Python shows unasked

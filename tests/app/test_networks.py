@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from recordfeed_engine.core.limits import GIB, MIB
 from recordfeed_engine.core.machine import usable_memory
 from recordfeed_server import server as server_module
-from recordfeed_server.cli import cli
+from recordfeed_server.cli import build_cli
 from recordfeed_server.settings import Settings
 from tests.support.http import error_of, ids_in, stalled
 from tests.support.network import isolated, require
@@ -139,8 +139,8 @@ def test_keepalive_is_set_under_macos_name_too(monkeypatch):
 @pytest.mark.parametrize("command", ["up", "status", "down"])
 def test_without_ray_a_cluster_command_still_has_its_help(monkeypatch, command):
     monkeypatch.setattr("recordfeed_server.commands.cluster.find_spec", lambda _: None)
-    assert "--address" in CliRunner().invoke(cli, ["cluster", command, "--help"]).output
-    assert "`ray` extra" in CliRunner().invoke(cli, ["cluster", command]).exception.message
+    assert "--address" in CliRunner().invoke(build_cli(), ["cluster", command, "--help"]).output
+    assert "`ray` extra" in CliRunner().invoke(build_cli(), ["cluster", command]).exception.message
 
 
 def test_the_reference_works_offline_and_under_a_prefix(server):

@@ -53,6 +53,12 @@ def test_an_index_that_stands_still_is_given_up(connect):
     assert (caught.value.code, caught.value.details["progress"]) == ("unavailable", 0.5)
 
 
+def test_progress_that_only_goes_back_and_forth_is_no_advance(connect):
+    script = [building(0.5), building(0.25)] * 25
+    with Scripted(*script) as server, pytest.raises(recordfeed.Error, match="unavailable"):
+        connect(server.url, retry_seconds=0).files("data")
+
+
 def test_a_terminal_gets_one_line_that_is_then_cleared(connect, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     with Scripted(building(0.25), building(0.5), reply()) as server:

@@ -20,9 +20,7 @@ async def healthz() -> Response:
 @router.head("/readyz", include_in_schema=False)
 @router.get("/readyz")
 async def readyz(request: Request) -> Response:
-    """The kernels are compiled, and the server is not shutting down."""
+    """The server takes requests: it is not shutting down."""
     if engine_of(request).stopping:
         return error_response(Unavailable("the server is shutting down"))
-    if obstacle := request.app.startup.obstacle:
-        return error_response(Unavailable(obstacle.message))
     return json_response({"status": "ready"})

@@ -34,6 +34,7 @@ class Attempts:
         self._failing_since: float | None = None
         self._failures = 0
         self._progress: float | None = None
+        self._knows_of_compiling = self._is_showing_progress = False
         self._retry_after = 0
         self.in_doubt = True
         """Whether `succeeded` has anything to do, so that a batch need not pay for the call."""
@@ -48,6 +49,8 @@ class Attempts:
         """Raises one of FAILURES."""
         url, own_headers = self.server
         sent = {**_HEADERS, **own_headers, **(headers or {})}
+        if not self._knows_of_compiling:
+            sent["Recordfeed-Tell-Compiling"] = "1"
         head: Head = yield Request(method, url, path, sent, None if body is None else encode(body))
         self._servers.reached = True
         if head.status >= 300:
@@ -75,7 +78,8 @@ class Attempts:
         return answer
 
     def succeeded(self) -> Plan[None]:
-        if self._progress is not None:
+        if self._is_showing_progress:
+            self._is_showing_progress = False
             yield Progress(None)
         self._has_succeeded, self.in_doubt = True, False
         self._failing_since, self._failures, self._progress = None, 0, None
@@ -90,6 +94,11 @@ class Attempts:
         if isinstance(failure, Error):
             if failure.code not in ("unavailable", "resource_exhausted"):
                 return False
+            if failure.details.get("compiling") and not self._knows_of_compiling:
+                self._knows_of_compiling = self._is_showing_progress = True
+                yield Progress("compiling its kernels for this CPU, only this once")
+                yield Pause(0)
+                return True
             if isinstance(progress := failure.details.get("progress"), int | float):
                 return (yield from self._await_index(progress))
         self._failures += 1
@@ -102,6 +111,7 @@ class Attempts:
             where = ", ".join(server.url for server in self._replicas)
             raise Error(f"{how} {where}: {failure}", "unavailable") from failure
         self._turn += 1
+        self._progress = None  # another server, or one that has restarted, begins from 0
         pause = min(_FIRST_PAUSE * 2 ** min(rounds, 10), _LONGEST_PAUSE) * bool(rounds)
         # A generator of its own: a reconnection must not disturb the trainer's random state.
         pause *= random.SystemRandom().uniform(0.5, 1)
@@ -111,10 +121,11 @@ class Attempts:
         return True
 
     def _await_index(self, progress: float) -> Plan[bool]:
-        """On the same server, since another would begin its own."""
-        if progress != self._progress:
+        """Wait on the same server, since another would begin its own, while the index advances."""
+        if self._progress is None or progress > self._progress:
             self._progress, self._failing_since, self._failures = progress, None, 0
-            yield Progress(progress)
+            self._is_showing_progress = True
+            yield Progress("building an index", progress)
         if self._seconds_failing() > max(self._servers.retry_seconds, _STALLED_INDEX_SECONDS):
             return False
         yield Pause(_INDEX_PAUSE)

@@ -44,9 +44,10 @@ class Pause(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How much of its index the server has built; None once the wait is over."""
+    """What the server is busy with, and how far it has come. No activity ends the wait."""
 
-    fraction: float | None
+    activity: str | None
+    fraction: float | None = None
 
 
 Event: TypeAlias = Batch | Warning

@@ -1,28 +1,39 @@
-"""Keeps the kernels' machine code in a cache that can never be stale, and loads it."""
+"""Loads each kernel at its first call, from a cache of machine code that can never be stale.
+
+A kernel that the cache lacks is compiled there and then. Several processes may share the cache,
+and a lock for each kernel keeps them from compiling the same one twice.
+"""
 
 import atexit
+import fcntl
 import hashlib
 import importlib
+import logging
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import numba
 from numba.core import caching
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+
+log = logging.getLogger("recordfeed")
 
 _PACKAGE = Path(__file__).parents[1]
 _KERNEL_FILES = sorted(_PACKAGE.rglob("*kernels.py"))
 _KERNEL_IMPORT = re.compile(
     r"^from recordfeed_engine\.(core\.native\.\w+|[\w.]*kernels) import", re.MULTILINE
 )
-_not_loaded: list[tuple[Any, tuple[Any, ...]]] = []  # kernels, each with its signature
+_kernels: list["Kernel"] = []  # of all the modules that have been imported
 
 
 def _cache_folder() -> Path:
@@ -81,11 +92,65 @@ class _CacheFiles(caching.CompileResultCacheImpl):  # type: ignore[misc]
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _CacheFiles
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all of its compiler, and SciPy, which takes half a second.
+        Finished machine code needs only the symbols of its runtime."""
+        rtsys.initialize(context)
+        loaded = None
+        with self._guard_against_spurious_io_errors():
+            loaded = self._load_overload(signature, context)
+        if loaded is None:
+            announce_compiling()
+        return loaded
 
-def register(kernel: Any, signature: tuple[Any, ...]) -> None:
-    """Give a kernel our cache, and have `load_kernels` compile it for this signature."""
-    kernel._cache = _Cache(kernel.py_func)
-    _not_loaded.append((kernel, signature))
+
+@cache
+def announce_compiling() -> None:
+    log.warning("compiling the kernels for this CPU, only this once; the first batch takes longer")
+
+
+class Kernel:
+    """One of Numba's dispatchers, and the only signature for which it may be compiled."""
+
+    def __init__(self, dispatcher: Any, signature: tuple[Any, ...]) -> None:
+        self._dispatcher = dispatcher
+        self._signature = signature
+        self.module: str = dispatcher.py_func.__module__
+        dispatcher._cache = _Cache(dispatcher.py_func)
+        # Numba calls this when it has no code for a call's arguments, and then calls its result.
+        dispatcher._compile_for_args = lambda *_, **__: self.load()
+
+    def load(self, wait: bool = True) -> Any:
+        """Without `wait`, raises BlockingIOError if another thread or process is at it."""
+        dispatcher = self._dispatcher
+        if dispatcher._can_compile:
+            with self._locked(wait), global_compiler_lock:
+                if dispatcher._can_compile:
+                    dispatcher.compile(self._signature)
+                    dispatcher.disable_compile()
+        return dispatcher
+
+    @contextmanager
+    def _locked(self, wait: bool) -> Iterator[None]:
+        folder = Path(self._dispatcher._cache.cache_path)
+        folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted since the start
+        with (folder / f"{self._dispatcher.__name__}.lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:  # a file system without locks costs only repeated work
+                if isinstance(error, BlockingIOError):
+                    raise
+            yield
+
+
+def register(dispatcher: Any, signature: tuple[Any, ...]) -> None:
+    _kernels.append(Kernel(dispatcher, signature))
+
+
+def all_kernels() -> list[Kernel]:
+    for file in _KERNEL_FILES:
+        importlib.import_module(".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts))
+    return _kernels
 
 
 def kernels_are_cached() -> bool:
@@ -93,11 +158,7 @@ def kernels_are_cached() -> bool:
 
 
 def load_kernels() -> None:
-    """Compile or load every kernel, so that no request ever waits for the compiler."""
-    for file in _KERNEL_FILES:
-        importlib.import_module(".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts))
-    while _not_loaded:
-        kernel, signature = _not_loaded.pop()
-        kernel.compile(signature)
-        kernel.disable_compile()
+    """Load every kernel now, compiling those that the cache lacks."""
+    for kernel in all_kernels():
+        kernel.load()
     _COMPLETE.touch()
