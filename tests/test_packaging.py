@@ -43,6 +43,7 @@ def test_the_client_needs_only_numpy():
         ("_arrow", "pyarrow"),
         ("_async_link", "anyio"),
         ("_async_link", "httpx"),
+        ("_writer", "recordfeed_engine"),
         ("jax", "jax"),
         ("tensorflow", "tensorflow"),
         ("torch", "accelerate"),
@@ -55,11 +56,13 @@ def test_the_clients_public_names():
         "Batch",
         "Client",
         "Error",
+        "LocalClient",
         "Padded",
         "Queue",
         "Ragged",
         "Sparse",
         "Stream",
+        "local",
     ]
 
 

@@ -1,0 +1,1 @@
+"""Turns values into Examples, and records into a set of TFRecord shards."""
