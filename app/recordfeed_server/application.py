@@ -20,6 +20,7 @@ from recordfeed_engine.engine import Engine
 from recordfeed_server import routes
 from recordfeed_server.discovery import modules_of
 from recordfeed_server.guard import Guard
+from recordfeed_server.pace import Paces
 from recordfeed_server.request_memory import SPARE_BYTES, RequestMemory
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import describe
@@ -74,6 +75,7 @@ class Application(FastAPI):
         self.state.engine = engine
         self.state.settings = settings
         self.state.is_compiling = False
+        self.state.paces = Paces()
         self.state.large_requests = anyio.CapacityLimiter(1)
         self.state.small_requests = anyio.CapacityLimiter(engine.resources.compute.size + 2)
         self.add_middleware(Guard, settings, engine, self.request_memory)

@@ -21,9 +21,16 @@ def error_message(encoding: Format, error: Error) -> Message:
     return encoding.message({"type": "error", "error": error.as_json()})
 
 
-async def deliver(engine: Engine, options: StreamOptions, encoding: Format, sink: Sink) -> None:
-    """Batches, then the `end`. A failure is raised in its place."""
+async def deliver(
+    engine: Engine,
+    options: StreamOptions,
+    encoding: Format,
+    sink: Sink,
+    opened: Callable[[int], None],
+) -> None:
+    """Batches, then the `end`. A failure is raised in its place. `opened` gets the stream's id."""
     with closing(await engine.open_stream(options, encoding.render)) as stream:
+        opened(engine.streams[stream])
         while batches := await stream.next():
             await sink(messages_of(engine, encoding, batches), batches)
             del batches  # the next call gives their memory back, so nothing may still hold them

@@ -8,6 +8,7 @@ from recordfeed._core.position import Position, interrupted
 from recordfeed._errors import Warning
 from recordfeed._link import complete
 from recordfeed._notices import warn_once
+from recordfeed._pace import PaceReporter
 from recordfeed._prefetch import Prefetcher
 
 
@@ -28,14 +29,15 @@ class Stream(Position):
 
     def __iter__(self) -> Iterator[Batch]:
         self.close()
-        prefetcher = self._start()
+        prefetcher, pace = self._start()
         try:
             while self._prefetcher is prefetcher:
                 if prefetcher.link.inherited:  # its thread stayed behind in the parent
-                    prefetcher = self._start()
+                    prefetcher, pace = self._start()
                 item = prefetcher.get()
                 if isinstance(item, Batch):
                     self._pass_by(item)
+                    pace.took(item.size)
                     yield item
                 elif isinstance(item, Warning):
                     self._warn(item)
@@ -65,7 +67,8 @@ class Stream(Position):
     def _pass_options(self) -> dict[str, Any]:
         return complete(self._servers, self._settled_options(), self._warned)
 
-    def _start(self) -> Prefetcher:
-        plan = self._rest_of_pass(self._pass_options())
+    def _start(self) -> tuple[Prefetcher, PaceReporter]:
+        attempts = self._attempts()
+        plan = self._rest_of_pass(self._pass_options(), attempts)
         self._prefetcher = Prefetcher(self._servers, plan, self._prefetch)
-        return self._prefetcher
+        return self._prefetcher, PaceReporter(self._servers, attempts)

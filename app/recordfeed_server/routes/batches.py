@@ -1,6 +1,7 @@
 """GET and POST /v1/batches."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response
@@ -10,6 +11,7 @@ from recordfeed_engine.core.errors import InvalidArgument
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import Message, deliver, error_message
+from recordfeed_server.pace import PACE_HEADER, Paces, paces_of
 from recordfeed_server.requests import engine_of, read_options
 from recordfeed_server.schemas import body_of, query_of
 from recordfeed_server.sending import StreamResponse, Write
@@ -58,15 +60,20 @@ async def batches(request: Request) -> Response:
     options = await read_options(StreamOptions, request)
     encoding = FORMATS[options.format]()
 
+    pace_key = Paces.new_key()
+    opened = partial(paces_of(request).expect, pace_key)
+
     async def produce(write: Write) -> None:
         async def sink(messages: list[Message], _: Sequence[Batch]) -> None:
             await write(encoding.framed(messages))
 
-        await deliver(engine_of(request), options, encoding, sink)
+        await deliver(engine_of(request), options, encoding, sink, opened)
 
-    return StreamResponse(
+    response = StreamResponse(
         request,
         encoding.stream_media_type,
         produce,
         lambda error: encoding.framed([error_message(encoding, error)]),
     )
+    response.raw_headers.append((PACE_HEADER, pace_key.encode()))
+    return response

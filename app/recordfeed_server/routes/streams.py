@@ -16,6 +16,7 @@ from recordfeed_engine.options.queue import QueueOptions
 from recordfeed_engine.options.stream import Format
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import messages_of, rendered
+from recordfeed_server.pace import paces_of
 from recordfeed_server.request_memory import memory_of
 from recordfeed_server.requests import (
     engine_of,
@@ -63,8 +64,10 @@ async def list_streams(request: Request) -> Response:
     """The named streams, and under `open` and `ended` all that run now and that ran last."""
     engine = engine_of(request)
     named = [named.status() for named in engine.named.by_name.values()]
-    running = list(map(engine.describe, engine.streams))
-    return json_response({"streams": named, "open": running, "ended": list(engine.ended)})
+    with_pace = paces_of(request).added_to
+    running = [with_pace(engine.describe(stream)) for stream in engine.streams]
+    ended = list(map(with_pace, engine.ended))
+    return json_response({"streams": named, "open": running, "ended": ended})
 
 
 @router.get("/{name}")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import anyio
@@ -22,6 +23,7 @@ from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.named import NamedStream
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import Message, deliver, error_message, messages_of, rendered
+from recordfeed_server.pace import PACE_HEADER, Paces, paces_of
 from recordfeed_server.request_memory import memory_of
 from recordfeed_server.requests import engine_of, json_from, require_primary, validated, watched
 from recordfeed_server.responses import close_code
@@ -55,6 +57,7 @@ class _Conversation:
         self._unacknowledged: deque[int] = deque()
         self._acknowledged = Signal()
         self._on_ack: Callable[[int], None] | None = None
+        self.pace_key = Paces.new_key()
         self.error: Error | None = None
 
     async def run(self) -> None:
@@ -80,8 +83,9 @@ class _Conversation:
         return await validated(_OwnStream, given, self._socket)
 
     async def _stream(self, options: _OwnStream) -> None:
+        opened = partial(paces_of(self._socket).expect, self.pace_key)
         try:
-            await deliver(self._engine, options, self._encoding, self._send)
+            await deliver(self._engine, options, self._encoding, self._send, opened)
         except Error as error:
             await self._fail(reportable(error))
         # Closing now would fail the acknowledgements that the client still means to send.
@@ -165,8 +169,8 @@ def _format_of(given: Any, engine: Engine) -> Format:
 
 @router.websocket("/v1/batches")
 async def batches(socket: WebSocket) -> None:
-    await socket.accept()
     conversation = _Conversation(socket)
+    await socket.accept(headers=[(PACE_HEADER, conversation.pace_key.encode())])
     with suppress(ClientDisconnect, WebSocketDisconnect):
         await conversation.run()
         await socket.close(close_code(conversation.error))

@@ -36,6 +36,8 @@ class Attempts:
         self._progress: float | None = None
         self._knows_of_compiling = self._is_showing_progress = False
         self._retry_after = 0
+        self.pace_key: str | None = None
+        """Under which the server would like reports of how fast its latest response is taken."""
         self.in_doubt = True
         """Whether `succeeded` has anything to do, so that a batch need not pay for the call."""
 
@@ -53,6 +55,7 @@ class Attempts:
             sent["Recordfeed-Tell-Compiling"] = "1"
         head: Head = yield Request(method, url, path, sent, None if body is None else encode(body))
         self._servers.reached = True
+        self.pace_key = head.headers.get("recordfeed-pace-key")
         if head.status >= 300:
             asked = head.headers.get("retry-after", "")
             self._retry_after = int(asked[:9]) if asked.isdecimal() else 0

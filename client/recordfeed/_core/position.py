@@ -109,13 +109,15 @@ class Position:
             options = specs.with_specs(options, self._specs or {})
         return options | {"start_epoch": self._start_epoch, "format": "safetensors", "_edition": ""}
 
-    def _rest_of_pass(self, options: Mapping[str, Any]) -> Plan[Mapping[str, str]]:
+    def _rest_of_pass(
+        self, options: Mapping[str, Any], attempts: Attempts | None = None
+    ) -> Plan[Mapping[str, str]]:
         """The plan never touches the position, so it may run ahead on another thread."""
         self._just_loaded = False
         rest: Mapping[str, Any] | None = options
         if self._cursor:
             rest = continuing(options, self._cursor, self._edition, self._delivered)
-        return receive_pass(self._attempts(), self._transport, rest)
+        return receive_pass(attempts or self._attempts(), self._transport, rest)
 
     def _pass_by(self, batch: Batch) -> None:
         self._cursor, self._edition = batch.cursor, batch._edition
