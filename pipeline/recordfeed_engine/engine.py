@@ -81,7 +81,10 @@ class Engine:
         self.resources.disk.close()
 
     async def open_stream(
-        self, options: StreamOptions, render: Render = lambda features, _: features
+        self,
+        options: StreamOptions,
+        render: Render = lambda features, _: features,
+        name: str | None = None,
     ) -> Stream:
         """The caller closes the stream. `render` gives each batch's body, on a worker thread."""
         self._check_room()
@@ -91,6 +94,7 @@ class Engine:
             plan.feed, plan.start, (options.rank, options.step_offset), self.feeds, self.resources
         )
         stream = Stream(plan, follower, render, self.resources, self._closed)
+        stream.name = name
         self.streams[stream] = next(self._numbers)
         if not self._watching:
             self._watching = True
@@ -110,6 +114,7 @@ class Engine:
         options = stream.plan.options
         return {
             "id": self.streams[stream],
+            "name": stream.name,
             "source": options.source_name,
             "files": sum(len(each.source.files) for each in stream.plan.feed.sources),
             "rank": options.rank,
@@ -147,7 +152,8 @@ class Engine:
         if stream in self.streams:
             ending = stream.failure.code if stream.failure else stream.reason or "left"
             self._log("ended", stream, ("seconds", "batches", "records", "skipped"), reason=ending)
-            self.ended.append(self.describe(stream) | {"reason": ending})
+            if stream.plan.options.max_batches != 1:  # previews would push real streams off
+                self.ended.append(self.describe(stream) | {"reason": ending})
             del self.streams[stream]
 
     def _log(self, event: str, stream: Stream, names: tuple[str, ...], **more: str) -> None:

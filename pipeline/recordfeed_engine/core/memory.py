@@ -34,7 +34,9 @@ class Allowance:
         floor: int = 0,
         keep_peak: bool = False,
         remedy: str = "lower file_buffer_size or batch_size",
+        overdraft: int = 0,
     ) -> None:
+        self._overdraft = overdraft  # how far past the budget's limit this owner may go
         self._keep_peak = keep_peak
         self._budget = budget
         self._purpose = purpose
@@ -78,7 +80,7 @@ class Allowance:
             self.claimed -= self._let_go.pop()
         budget, needed = self._budget, max(self.claimed + size, self._floor)
         growth = needed - self.reserved
-        if growth > 0 and budget.reserved + growth > budget.limit:
+        if growth > 0 and budget.reserved + growth > budget.limit + self._overdraft:
             raise self._refusal(needed)
         budget.reserved += growth
         budget.peak = max(budget.peak, budget.reserved)

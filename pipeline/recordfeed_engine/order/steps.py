@@ -52,9 +52,20 @@ class Step:
         return self.end is not None or self.failure is not None
 
     def slice_of(self, rank: int, world_size: int) -> tuple[int, int]:
+        """A rank's units. Those of a short step are shared as evenly as they can be."""
         share, extra = divmod(self.stop - self.start, world_size)
         first = self.start + rank * share + min(rank, extra)
         return first, first + share + (rank < extra)
+
+    def padded_slice_of(self, rank: int, width: int) -> tuple[Ints, int]:
+        """A rank's `width` units, and how many of them are its own rather than copies.
+
+        The ranks are filled in order, and those past the step's end begin the step again. So when
+        the ranks' batches are gathered, the real rows come first.
+        """
+        size, first = self.stop - self.start, rank * width
+        units = self.start + np.arange(first, first + width) % size
+        return units, min(max(size - first, 0), width)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +90,15 @@ class Block:
             return self.references[start:stop], None
         splits = self.splits[start : stop + 1]
         return self.references[splits[0] : splits[-1]], splits - splits[0]
+
+    def units_at(self, units: Ints) -> tuple[Table, Ints | None]:
+        """The same for any units, of which some may come twice."""
+        if self.splits is None:
+            return self.references[units], None
+        starts, sizes = self.splits[units], self.splits[units + 1] - self.splits[units]
+        splits = splits_of(sizes)
+        rows = np.arange(splits[-1]) + np.repeat(starts - splits[:-1], sizes)
+        return self.references[rows], splits
 
 
 def too_many_errors(max_errors: int, epoch: int) -> DataLoss:

@@ -13,7 +13,7 @@ from recordfeed_engine.core.errors import Error, reportable
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records, Unparsable
-from recordfeed_engine.core.tensors.types import Features
+from recordfeed_engine.core.tensors.types import Feature, Features
 from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
 from recordfeed_engine.order.steps import Block, Step
 from recordfeed_engine.stream.fetch import Changed, Fetch
@@ -37,6 +37,7 @@ class Outcome:
     size: int = 0
     skipped: list[Skipped] = field(default_factory=list)
     failure: Error | None = None
+    damaged_image: str | None = None  # describes an image that was decoded in spite of damage
 
 
 class _Slice(NamedTuple):
@@ -44,6 +45,8 @@ class _Slice(NamedTuple):
     records_of_pieces: Ints | None  # unless they are the same
     pieces: Table  # as the units have them, so that a record which is cut may come again
     splits: Ints | None
+    own_units: int  # the others are copies that pad a short step
+    own_records: int
 
     def owners_among(self, survivors: Ints | None) -> Ints:
         """Where each piece's record stands among those that were parsed, or -1."""
@@ -63,6 +66,7 @@ class Job:
         self._wanted = [outcome for outcome in outcomes if outcome.wanted]
         self._render = render
         self._meter = meter
+        self._pads = plan.options.pad_remainder or plan.options.even_remainder
         self.looks_for_absent_keys = False
         self.absent: Sequence[Column] = ()  # those whose key the first batch lacks
 
@@ -88,56 +92,96 @@ class Job:
                 return
 
     def _slice(self, step: Step) -> _Slice:
-        options = self._plan.options
-        pieces, splits = self._block.units(*step.slice_of(options.rank, options.world_size))
+        options, size = self._plan.options, step.stop - step.start
+        if self._pads and size < options.batch_size * options.world_size:
+            width = options.batch_size if options.pad_remainder else -(-size // options.world_size)
+            units, own_units = step.padded_slice_of(options.rank, width)
+            pieces, splits = self._block.units_at(units)
+            own_pieces = own_units if splits is None else splits.item(own_units)
+            return _Slice(pieces, None, pieces, splits, own_units, own_pieces)
+        start, stop = step.slice_of(options.rank, options.world_size)
+        pieces, splits = self._block.units(start, stop)
         if self._plan.packer and pieces[:, FIRST].any():  # only a record that was cut comes twice
-            return _Slice(*_distinct_records(pieces), pieces, splits)
-        return _Slice(pieces, None, pieces, splits)
+            records, records_of_pieces = _distinct_records(pieces)
+            return _Slice(records, records_of_pieces, pieces, splits, stop - start, len(records))
+        return _Slice(pieces, None, pieces, splits, stop - start, len(pieces))
 
     def _make_batch(
         self, outcome: Outcome, own: _Slice, records: Records, faults: dict[int, Error]
     ) -> None:
-        plan, survivors = self._plan, None  # the records' rows, once some have been removed
-        if plan.seeds:
-            records = replace(records, seeds=plan.seeds(own.records))
+        plan = self._plan
         if self.looks_for_absent_keys:
             self.looks_for_absent_keys, self.absent = False, plan.absent_from(records)
+        features, survivors = self._parse(outcome, own, records, faults)
+        parsed = own.records if survivors is None else own.records[survivors]
+        if features.damaged:
+            row = min(features.damaged)
+            outcome.damaged_image = self._located(features.damaged[row], parsed[row]).message
+        if plan.extras:
+            features = _with_outputs(features, plan.extras.outputs(parsed))
+        rows = len(parsed)
+        if plan.packer:
+            row_splits = np.zeros(1, np.int64) if own.splits is None else own.splits
+            owners = own.owners_among(survivors)
+            features = plan.packer.pack(features, own.pieces, owners, row_splits, self._meter)
+            rows, outcome.size = len(row_splits) - 1, own.own_units
+        if plan.options.pad_remainder:
+            features = _with_outputs(features, {"_valid": np.arange(rows) < outcome.size})
+        outcome.body = self._render(features, self._meter)
+
+    def _parse(
+        self, outcome: Outcome, own: _Slice, fetched: Records, faults: dict[int, Error]
+    ) -> tuple[Features, Ints | None]:
+        """Parse until no record is at fault. If any was, also return the rows that were parsed."""
+        plan, records, references = self._plan, fetched, own.records
+        sound: Ints | None = None
+        rows: Ints | None = None
         while True:
             if faults:
-                survivors = np.arange(len(records)) if survivors is None else survivors
-                self._skip(outcome, own.records[survivors], faults)
-                records, survivors = records.without(faults), np.delete(survivors, list(faults))
+                sound = np.arange(len(fetched)) if sound is None else sound
+                by_row = {row if rows is None else rows.item(row): faults[row] for row in faults}
+                self._skip(outcome, own, by_row)
+                rows = sound = np.setdiff1d(sound, list(by_row))
+                if self._pads and not plan.packer and len(sound):
+                    rows = np.resize(sound, len(fetched))  # copies of the others fill the gaps
+                records, references = Records.of([fetched[row] for row in rows]), own.records[rows]
+            if plan.seeds:
+                records = replace(records, seeds=plan.seeds(references))
+            if plan.options.sources:
+                records = replace(records, sources=references[:, SOURCE])
             self._meter.batch = 0
             try:
                 features, outcome.size = plan.parser.parse(records, self._meter)
                 break
             except Unparsable as unparsable:
                 faults = dict(unparsable.faults)
-        if plan.extras:
-            parsed = own.records if survivors is None else own.records[survivors]
-            loose = features.loose | plan.extras.outputs(parsed)
-            features = Features(loose, features.slabs, (*features.names, *plan.extras.names))
-        if plan.packer:
-            row_splits = np.zeros(1, np.int64) if own.splits is None else own.splits
-            owners = own.owners_among(survivors)
-            features = plan.packer.pack(features, own.pieces, owners, row_splits, self._meter)
-            outcome.size = len(row_splits) - 1
-        outcome.body = self._render(features, self._meter)
+        if self._pads:
+            outcome.size = own.own_records if sound is None else int(sum(sound < own.own_records))
+        return features, rows
 
-    def _skip(self, outcome: Outcome, references: Table, faults: dict[int, Error]) -> None:
+    def _skip(self, outcome: Outcome, own: _Slice, faults: dict[int, Error]) -> None:
         options, counts = self._plan.options, Counter[tuple[int, int]]()
         for row in sorted(faults):
-            columns = [SOURCE, EPOCH, FILE, NUMBER, OFFSET, FIRST]
-            source, epoch, file, number, offset, first = references[row, columns].tolist()
-            own = self._plan.feed.sources[source]
-            error = faults[row].at(own.source.files[file].path, number, offset).within(own.name)
+            error = self._located(faults[row], own.records[row])
             if options.on_error == "fail":
                 raise error
-            if not first:  # a record that is cut counts once, where it begins
+            source, epoch, first = own.records[row, [SOURCE, EPOCH, FIRST]].tolist()
+            # A record counts once: not for its copies and, if it is cut, only where it begins.
+            if not first and row < own.own_records:
                 outcome.skipped.append(Skipped(error, source, epoch))
                 counts[source, epoch] += 1
                 if counts[source, epoch] > options.max_errors:
                     return  # the stream fails at this step, so the rest would only fill the log
+
+    def _located(self, error: Error, reference: Ints) -> Error:
+        """The same error, with the source, the file and the record that it is about."""
+        source, file, number, offset = reference[[SOURCE, FILE, NUMBER, OFFSET]].tolist()
+        plan = self._plan.feed.sources[source]
+        return error.at(plan.source.files[file].path, number, offset).within(plan.name)
+
+
+def _with_outputs(features: Features, outputs: dict[str, Feature]) -> Features:
+    return Features(features.loose | outputs, features.slabs, (*features.names, *outputs))
 
 
 def _distinct_records(pieces: Table) -> tuple[Table, Ints]:

@@ -57,6 +57,7 @@ class Stream:
         on_close: Callable[["Stream"], None],
     ) -> None:
         self.plan = plan
+        self.name: str | None = None  # of the named stream that it serves, if any
         self._on_close = on_close
         self._follower = follower
         self._render = render
@@ -69,7 +70,7 @@ class Stream:
         self._ready, self._room = Signal(), Signal()
         # Until a batch has been measured, one at a time.
         self._steps_per_job = self._most_jobs = 1
-        self._is_awaited = self._has_parsed = False
+        self._is_awaited = self._has_parsed = self._has_warned_of_image = False
         self._errors: Counter[tuple[int, int]] = Counter()  # by source and epoch
         self._warnings = list(plan.warnings)
         self._state, self._next_index = plan.start, plan.first_index
@@ -179,6 +180,11 @@ class Stream:
             "cursor": self.cursor(),
             "skipped": self.skipped,
         }
+        if self.plan.options.pad_remainder or self.plan.options.even_remainder:
+            fields["step_size"] = step.stop - step.start
+        if outcome.damaged_image and not self._has_warned_of_image:
+            self._has_warned_of_image = True
+            self._warnings.append({"code": "damaged_image", "message": outcome.damaged_image})
         if self.plan.edition:
             fields["edition"] = self.plan.edition
         if self._warnings:

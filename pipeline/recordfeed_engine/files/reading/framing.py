@@ -12,6 +12,7 @@ from recordfeed_engine.files.reading.items import Chunk, Damage, Item, Place
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 
 _MOST_RECORDS_PER_CHUNK = 8192
+_BAD_LENGTH = "the checksum of the record's length is wrong, so the rest of the file is lost"
 
 
 def frame(payload: bytes) -> bytes:
@@ -94,7 +95,7 @@ class Framer:
                 self._advance(size, 1)
                 at += size
             elif stop == kernels.BAD_LENGTH:
-                items.append(self.lose_rest("the checksum of the record's length is wrong"))
+                items.append(self.lose_rest(_BAD_LENGTH))
                 return
             elif stop == kernels.INCOMPLETE:
                 if at < len(data):

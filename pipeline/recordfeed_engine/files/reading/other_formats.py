@@ -23,7 +23,8 @@ _UNREAD_PACKINGS = {
 # Hadoop's LZ4 and LZO, Brotli and the old LZMA format have no magic number.
 _UNREAD_SUFFIXES = {".lz4": "LZ4", ".lzo_deflate": "LZO", ".br": "Brotli", ".lzma": "LZMA"}
 
-_CONVERT = "convert it to TFRecord, or leave it out of the pattern"
+_CONVERT = "convert it with `recordfeed convert`, or leave it out of the pattern"
+_WRITE = "convert it with `recordfeed.Writer`, or leave it out of the pattern"
 _OTHER_THINGS = {
     rb"version https://(git-lfs|hawser)": "a Git LFS pointer; run `git lfs pull` to fetch the data",
     rb"[./\w]*/annex/objects/": "a git-annex pointer; run `git annex get` to fetch the data",
@@ -32,21 +33,21 @@ _OTHER_THINGS = {
         'file_format="tfrecord"'
     ),
     rb"PAR1": f"a Parquet file; {_CONVERT}",
-    rb"ARROW1": f"an Arrow file; {_CONVERT}",
-    rb"Obj\x01": f"an Avro file; {_CONVERT}",
-    rb"SEQ\x06": f"a Hadoop SequenceFile; {_CONVERT}",
-    rb"\x0a\x23\xd7\xce": f"MXNet's RecordIO; {_CONVERT}",
-    rb"\x89HDF": f"an HDF5 file; {_CONVERT}",
-    rb"\x93NUMPY": f"a NumPy array; {_CONVERT}",
-    rb"SQLite format": f"an SQLite database; {_CONVERT}",
-    rb'(?s).{4}\0{4}\{"': f"a safetensors file; {_CONVERT}",
+    rb"ARROW1": f"an Arrow file; {_WRITE}",
+    rb"Obj\x01": f"an Avro file; {_WRITE}",
+    rb"SEQ\x06": f"a Hadoop SequenceFile; {_WRITE}",
+    rb"\x0a\x23\xd7\xce": f"MXNet's RecordIO; {_WRITE}",
+    rb"\x89HDF": f"an HDF5 file; {_WRITE}",
+    rb"\x93NUMPY": f"a NumPy array; {_WRITE}",
+    rb"SQLite format": f"an SQLite database; {_WRITE}",
+    rb'(?s).{4}\0{4}\{"': f"a safetensors file; {_WRITE}",
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a": f"an image; {_CONVERT}",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|error)": (
         "a web page or XML, as a failed download leaves; download it again"
     ),
     rb"\0{64}": "zeros at its start, as an unfinished copy leaves; copy or download it again",
     rb'(\xef\xbb\xbf)?\s*(\{\s*"|\[\s*[\[{"])': f"JSON; {_CONVERT}",
-    rb"[^\0-\x08\x0e-\x1f]{%d,}\Z" % HEADER: f"text; {_CONVERT}",
+    rb"[^\0-\x08\x0e-\x1f]{%d,}\Z" % HEADER: f"text; {_WRITE}",
 }
 
 
