@@ -58,6 +58,7 @@ def _part_of(starts: Ints, record: int) -> int:
 def refer_to_permuted(
     parts: Table,
     starts: Ints,
+    length_bytes: int,
     key: int,
     source: int,
     epoch: int,
@@ -77,7 +78,9 @@ def refer_to_permuted(
         place += 1
         part = _part_of(starts, record)
         number, length = parts[part, PART_FIRST] + record - starts[part], 0
-        if parts[part, LENGTHS]:
+        if parts[part, LENGTHS] and length_bytes == 8:
+            length = load64(bytes_at(parts[part, LENGTHS] + 8 * number, 8), 0)
+        elif parts[part, LENGTHS]:
             length = cast_int(np.int32(load32(bytes_at(parts[part, LENGTHS] + 4 * number, 4), 0)))
         if length == NOT_CHOSEN:
             continue

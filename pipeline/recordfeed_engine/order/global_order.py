@@ -38,6 +38,7 @@ class GlobalOrder:
     starts: Ints  # the records before each part, and then all
     fault_of: Callable[[int, int], Error]  # by file and record
     holds: object  # keeps the index at the addresses in `parts`
+    length_bytes: int = 4  # of each length that the index stores: 8 if it holds several
 
     def first(self, epoch: int) -> Permuted:
         return Permuted(epoch)
@@ -59,8 +60,9 @@ class GlobalOrder:
             out = new_references(min(_RECORDS_PER_RUN, records - place))
             places = np.empty(len(out), np.int64)
             stop = min(place + _PLACES_PER_CALL, records)
+            index = self.parts, self.starts, self.length_bytes
             given, place = global_kernels.refer_to_permuted(
-                self.parts, self.starts, key, self.source, epoch, place, stop, out, places
+                *index, key, self.source, epoch, place, stop, out, places
             )
             sound = given - bool(given and out[given - 1, LENGTH] == UNREADABLE)
             states = partial(_state_within, before, places, records)
