@@ -33,7 +33,7 @@ class Limits(BaseModel):
     max_tensor_bytes: ByteSize = Field(
         default=ByteSize(64 * MIB),
         gt=0,
-        description="The tensors, defaults and padding that a request declares; one inflated string.",
+        description="Tensors, defaults and padding that a request declares; one inflated string.",
     )
     max_image_pixels: int = Field(
         default=100_000_000, gt=0, description="Pixels in one image that is decoded."
