@@ -23,7 +23,7 @@ from recordfeed_engine.core.tensors.dtypes import DType, dtype_named
 from recordfeed_engine.core.tensors.tensor_proto import declared_bytes
 from recordfeed_engine.core.tensors.types import Shape, Strings
 from recordfeed_engine.options.attr import Context, unwrap, whole_number
-from recordfeed_engine.options.synonyms import nearest_option
+from recordfeed_engine.options.synonyms import hint_for_unknown
 
 INT64_MAX = (1 << 63) - 1
 ATTR_VALUE_MARK = "x-attr-value"  # the web layer puts a reference to AttrValue's schema here
@@ -122,8 +122,8 @@ class Options(BaseModel):
         }
         for name in options:
             if name not in cls.model_fields:
-                nearest = nearest_option(name, cls.model_fields)
-                message = f"unknown option {quoted(name)}; the nearest is {quoted(nearest)}"
+                hint = hint_for_unknown(name, cls.model_fields)
+                message = f"unknown option {quoted(name)}; {hint}"
                 raise InvalidArgument(message, option=name[:200])
         if isinstance(bindings := options.get("bindings"), dict):
             context.bindings = {**context.bindings, **bindings}
