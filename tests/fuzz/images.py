@@ -17,12 +17,18 @@ from tests.support.pictures import KINDS, array_of, opened, png_chunk
 from tests.support.records import example
 
 _LIMITS = Limits(max_image_pixels=200_000)
-_SIDES = (1, 2, 7, 8, 9, 17, 33, 40)
+_SIDES = (1, 2, 7, 8, 9, 17, 33, 40, 90)
+_JPEGS = [kind for kind in KINDS if kind.startswith("jpeg")]
+_MASKS = [kind for kind in KINDS if KINDS[kind][0] in ("L", "P")]
 _make = cache(pictures.make)
 
 
 def one_round(rng):
-    decode, kind = _recipe(rng), rng.choice(list(KINDS))
+    decode = _recipe(rng)
+    kinds = _MASKS if decode["image"] == "index" else rng.choice((_JPEGS, list(KINDS)))
+    if decode["image"].startswith("gray") and decode.get("interpolation") == "nearest":
+        kinds = [kind for kind in kinds if KINDS[kind][0] != "P"]  # which would be refused
+    kind = rng.choice(kinds)
     original = _make(kind, rng.choice(_SIDES), rng.choice(_SIDES))
     parser = pictures.image_parser(decode, _LIMITS)
     for image in [original, *(_damaged(rng, original) for _ in range(24))]:
@@ -38,13 +44,14 @@ def one_round(rng):
 
 
 def _recipe(rng):
-    decode = {"image": rng.choice(["rgb"] * 4 + ["gray", "rgba", "gray16"]), "box": True}
+    decode = {"image": rng.choice(["rgb"] * 4 + ["gray", "rgba", "gray16", "index"]), "box": True}
     decode |= {"flip": rng.random() < 0.5, "pad": rng.random() < 0.1}
-    if way := rng.choice((None, "whole", "center", "random", "random")):
+    if way := rng.choice((None, "whole", "center", "fit", "random", "random")):
         decode["size"] = [rng.randint(1, 30), rng.randint(1, 30)]
         decode["crop"] = None if way == "whole" else way
         decode["resize"] = rng.choice((None, rng.randint(1, 40))) if way == "center" else None
-        decode["interpolation"] = "nearest" if rng.random() < 0.15 else "bilinear"
+        decode["interpolation"] = rng.choice(["nearest", "bicubic", "bicubic"] + ["bilinear"] * 3)
+        decode["draft"] = rng.random() < 0.2
     return decode
 
 
@@ -81,8 +88,9 @@ def _check(parser, records, image, decode):
     pixels, box = found["x"][0], found["x_box"][0]
     if "size" not in decode:
         assert np.array_equal(pixels, array_of(picture)[:, :: -1 if box[4] else 1])
-    elif decode["crop"] != "center":
-        resampling = Image.Resampling[decode["interpolation"].upper()]
+    elif decode["crop"] in (None, "random") and not decode["draft"]:
+        interpolation = "nearest" if decode["image"] == "index" else decode["interpolation"]
+        resampling = Image.Resampling[interpolation.upper()]
         expected = pictures.box_resized(picture, box, decode["size"], resampling)
         assert np.abs(pixels.astype(np.int64) - expected).max() <= 2
     return "decoded"

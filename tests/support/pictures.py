@@ -1,15 +1,19 @@
 """Images of every ordinary kind, and what Pillow alone makes of them by torchvision's steps."""
 
 import io
+import os
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from recordfeed_engine.batch.parsing.parser import ExampleParser
 from recordfeed_engine.core.limits import Limits
-from recordfeed_engine.core.tensors.records import Records
+from recordfeed_engine.core.tensors import protobuf_messages
+from recordfeed_engine.core.tensors.records import Records, Unparsable
 from recordfeed_engine.options.features import FeatureOptions, columns_of
 from tests.support.records import example
 
@@ -67,6 +71,8 @@ def png_chunk(name, content):
 
 def opened(encoded, mode="rgb"):
     picture = Image.open(io.BytesIO(encoded))
+    if mode == "index":
+        return Image.fromarray(array_of(picture)[..., 0].astype(np.uint8))
     if picture.mode == "I;16":
         if mode == "gray16":
             return picture
@@ -119,3 +125,22 @@ def decoded(images, decode, seeds=None, limits=None, admit=lambda size: None):
     seeds = None if seeds is None else np.array(seeds, np.int64)
     parser = image_parser(decode, limits)
     return parser.parse(Records(records.data, records.bounds, seeds), admit)[0]
+
+
+def faults_of(images, decode, **options):
+    with pytest.raises(Unparsable) as caught:
+        decoded(images, decode, **options)
+    return {index: fault.message for index, fault in caught.value.faults.items()}
+
+
+def real_photographs():
+    if not (folder := os.environ.get("RECORDFEED_PHOTOS")):
+        pytest.skip("RECORDFEED_PHOTOS does not name a folder of photographs")
+    stored, images = io.BytesIO(Path(folder, "test.record").read_bytes()), []
+    while header := stored.read(12):
+        record = protobuf_messages.Example.FromString(
+            stored.read(int.from_bytes(header[:8], "little") + 4)[:-4]
+        )
+        features = {entry.key: entry.value for entry in record.features.entries}
+        images.append(features[b"image/encoded"].bytes_list.value[0])
+    return images

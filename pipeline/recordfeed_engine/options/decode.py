@@ -1,7 +1,7 @@
 """A feature spec's `decode`: how each string becomes an array or an image."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, get_args
 
 from pydantic import Field, FiniteFloat
 
@@ -11,7 +11,7 @@ from recordfeed_engine.batch.decoding.images import MODES, ImageType
 from recordfeed_engine.batch.decoding.inflating import Inflation
 from recordfeed_engine.batch.decoding.libjpeg import checked_libjpeg
 from recordfeed_engine.batch.decoding.pictures import Mode
-from recordfeed_engine.batch.decoding.recipe import Recipe
+from recordfeed_engine.batch.decoding.recipe import Crop, Interpolation, Recipe
 from recordfeed_engine.core.errors import InvalidArgument
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.tensors.dtypes import STRING
@@ -28,7 +28,18 @@ from recordfeed_engine.options.base import (
 )
 
 _Range = Annotated[tuple[FiniteFloat, FiniteFloat], Attr("list.f", "list.i")]
-_IMAGE_ONLY = ("size", "crop", "resize", "scale", "ratio", "interpolation", "flip", "view", "box")
+_IMAGE_ONLY = (
+    "size",
+    "crop",
+    "resize",
+    "scale",
+    "ratio",
+    "interpolation",
+    "draft",
+    "flip",
+    "view",
+    "box",
+)
 _TOKENIZER_FIELDS = ("tokenizer", "special_tokens")
 _LONGEST_SIDE = 1 << 16
 _MOST_RATIO = 1000
@@ -38,7 +49,7 @@ class DecodeSpec(Options):
     raw: Type | None = Field(None, description="The string is this type's little-endian bytes.")
     tensor: Type | None = Field(None, description="The string is a TensorProto of this type.")
     image: Annotated[Mode, choice(*MODES)] | None = Field(
-        None, description="It is an image: `rgb`, `gray`, `rgba`, `gray16` or `float32`."
+        None, description="It is an image: `rgb`, `gray`, `rgba`, `gray16`, `float32` or `index`."
     )
     tokenizer: Text | None = Field(
         None, description="It is text, and this `tokenizer.json` under ROOT turns it into ids."
@@ -49,17 +60,18 @@ class DecodeSpec(Options):
     shape_key: Text | None = Field(None, description="The key that holds each raw array's shape.")
     pad: Flag = Field(False, description="Pad to the batch's largest, and add `NAME_shape`.")
     size: Dimensions | None = Field(None, description="An image's `[height, width]`, resized.")
-    crop: Annotated[Literal["center", "random"], choice("center", "random")] | None = Field(
-        None, description="`center` or `random`: the part of an image that fills `size`."
+    crop: Annotated[Crop, choice(*get_args(Crop))] | None = Field(
+        None, description="`center`, `random` or `fit`: what of an image fills `size`."
     )
     resize: Annotated[int, integer(1, _LONGEST_SIDE)] | None = Field(
         None, description="The shorter side before a center crop; by default the least that fits."
     )
     scale: _Range = Field(Recipe.scale, description="A random crop's share of the area.")
     ratio: _Range = Field(Recipe.ratio, description="A random crop's width over its height.")
-    interpolation: Annotated[Literal["bilinear", "nearest"], choice("bilinear", "nearest")] = Field(
-        "bilinear", description="`bilinear`, which is antialiased, or `nearest`."
+    interpolation: Annotated[Interpolation, choice(*get_args(Interpolation))] = Field(
+        "bilinear", description="`bilinear` or `bicubic`, both antialiased, or `nearest`."
     )
+    draft: Flag = Field(False, description="Decode large JPEGs at a reduced scale, for speed.")
     flip: Flag = Field(False, description="Mirror half of the images, left to right.")
     view: Count = Field(0, description="Each number gives other random choices.")
     box: Flag = Field(False, description="Add `NAME_box`: top, left, height, width, flipped.")
@@ -127,6 +139,7 @@ class DecodeSpec(Options):
                 "decode.size is [height, width], such as [224, 224]",
             ),
             (self.crop and not size, "decode.crop needs decode.size"),
+            (self.draft and not size, "decode.draft needs decode.size"),
             (size and shape is not None, "decode takes size or shape: size resizes, shape checks"),
             (
                 shape is not None and (shape[2:] not in ((channels,), (-1,)) or 0 in shape),
@@ -148,9 +161,17 @@ class DecodeSpec(Options):
         )
         sides = (size[0], size[1]) if size else None
         recipe = Recipe(sides, self.crop, self.resize, self.scale, self.ratio, self.flip, self.view)
-        nearest, declared = self.interpolation == "nearest", shape and (*shape[:2], channels)
         return ImageType(
-            mode, recipe, declared, nearest, self.pad, self.box, limits, checked_libjpeg()
+            mode=mode,
+            recipe=recipe,
+            shape=shape and (*shape[:2], channels),
+            # Blending two classes would invent a third.
+            interpolation="nearest" if mode == "index" else self.interpolation,
+            draft=self.draft,
+            pad=self.pad,
+            box=self.box,
+            limits=limits,
+            libjpeg=checked_libjpeg(),
         )
 
 

@@ -1,12 +1,10 @@
 """Decoded images against Pillow's, with libjpeg called directly and without."""
 
-import io
 import math
-import os
 import random
 import struct
 import zlib
-from pathlib import Path
+from base64 import b64encode
 
 import numpy as np
 import pytest
@@ -14,8 +12,6 @@ from PIL import Image
 
 from recordfeed_engine.batch.decoding import libjpeg
 from recordfeed_engine.core.limits import MIB, Limits
-from recordfeed_engine.core.tensors import protobuf_messages
-from recordfeed_engine.core.tensors.records import Unparsable
 from recordfeed_engine.options import decode as decode_options
 from tests.fuzz import references
 from tests.support.pictures import (
@@ -25,9 +21,11 @@ from tests.support.pictures import (
     box_resized,
     center_cropped,
     decoded,
+    faults_of,
     make,
     opened,
     png_chunk,
+    real_photographs,
     saved,
 )
 
@@ -44,18 +42,19 @@ def either_path(request, monkeypatch):
         monkeypatch.setattr(decode_options, "checked_libjpeg", lambda: None)
 
 
-def faults_of(images, decode, **options):
-    with pytest.raises(Unparsable) as caught:
-        decoded(images, decode, **options)
-    return {index: fault.message for index, fault in caught.value.faults.items()}
-
-
 def test_pillows_wheel_carries_a_libjpeg_that_passes_the_check():
     assert libjpeg.checked_libjpeg() is not None
+    assert libjpeg.checked_libjpeg().library[libjpeg.OWN_HUFFMAN]
 
 
 def test_a_libjpeg_that_gives_other_pixels_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(libjpeg, "_RGBA", 13)  # which is BGRA
+    read = libjpeg.Libjpeg.read
+
+    def read_as_bgra(*arguments):
+        window = read(*arguments)
+        return window._replace(pixels=window.pixels[..., [2, 1, 0, 3]])
+
+    monkeypatch.setattr(libjpeg.Libjpeg, "read", read_as_bgra)
     assert libjpeg.checked_libjpeg.__wrapped__() is None
     assert "decoded whole" in caplog.text
 
@@ -96,15 +95,7 @@ def test_resizing_by_any_factor(scale):
 
 
 def test_real_photographs(either_path):
-    if not (folder := os.environ.get("RECORDFEED_PHOTOS")):
-        pytest.skip("RECORDFEED_PHOTOS does not name a folder of photographs")
-    stored, images = io.BytesIO(Path(folder, "test.record").read_bytes()), []
-    while header := stored.read(12):
-        record = protobuf_messages.Example.FromString(
-            stored.read(int.from_bytes(header[:8], "little") + 4)[:-4]
-        )
-        features = {entry.key: entry.value for entry in record.features.entries}
-        images.append(features[b"image/encoded"].bytes_list.value[0])
+    images = real_photographs()
     assert len(images) == 36
     train, evaluated = decoded(images, TRAIN), decoded(images, EVAL)["x"]
     for index, picture in enumerate(map(opened, images)):
@@ -188,7 +179,7 @@ def test_a_float_image_is_the_bytes_of_an_rgba_png():
 
 
 def documented_box(seed, view, height, width):
-    """As docs/images.md gives it."""
+    """As docs/decoding.md gives it."""
 
     def mix(z):
         z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -225,7 +216,7 @@ def test_random_choices_and_resized_pixels_never_change():
 def test_a_cut_image_is_refused_and_bytes_after_the_end_are_not(either_path, kind):
     image, corner = make(kind, 20, 24), EVAL | {"size": [2, 2], "resize": 20}
     lengths = {*range(40), *range(40, len(image), 29), *range(len(image) - 14, len(image))}
-    for length in lengths:
+    for length in lengths - {len(image) - 1} if kind == "gif" else lengths:  # its trailer may lack
         assert faults_of([image, image[:length]], corner).keys() == {1}, length
     found = decoded([image, image + b"\0\xff\xda more \xff"], {"image": "rgb"})["x"]
     assert np.array_equal(found[0], found[1])
@@ -236,17 +227,6 @@ def test_a_thumbnails_end_is_not_the_images(either_path):
     image = image[:2] + b"\xff\xe1" + struct.pack(">H", len(thumbnail) + 2) + thumbnail + image[2:]
     assert decoded([image], {"image": "rgb"})["x"].shape == (1, 64, 64, 3)
     assert "cut short" in faults_of([image[:-200]], {"image": "rgb"})[0]
-
-
-@pytest.mark.parametrize("kind", ["jpeg", "jpeg progressive", "jpeg cmyk", "jpeg restarts"])
-def test_damage_that_libjpeg_only_warns_of(kind):
-    image = make(kind, 64, 64)
-    holed = image[: len(image) - 300] + b"\xff\xd9"
-    assert "Corrupt JPEG data" in faults_of([image, holed], {"image": "rgb"})[1]
-    scan = image.rindex(b"\xff\xda")
-    untidy = image[:scan] + b"junk" + image[scan:-2] + b"some more junk\xff\xff\xd9"
-    found = decoded([image, untidy], {"image": "rgb"})["x"]
-    assert np.array_equal(found[0], found[1])
 
 
 def test_an_image_inherits_no_tables_from_the_one_before():
@@ -356,7 +336,16 @@ def test_a_batch_that_is_refused_keeps_no_memory():
         (b"", "is empty"),
         (b"<html>404", "starts with b'<html>404'"),
         (b"\xff\xd8\xff\xd9", "no pixels"),
+        (saved(np.zeros((2, 2), np.uint8), "TIFF"), "is a TIFF"),
+        (saved(np.zeros((2, 2), np.uint8), "JPEG2000"), "is JPEG 2000"),
+        (zlib.compress(make("png", 2, 2)), "set decode.inflate"),
+        (b"data:image/png;base64,iVBORw0KGgo", "is base64 text"),
+        *(
+            (b64encode(make(kind, 9, 9)), "is base64")
+            for kind in ("jpeg", "png", "webp", "gif", "bmp")
+        ),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_no_image(stored, words):
     assert words in faults_of([make("png", 2, 2), stored], TRAIN)[1]

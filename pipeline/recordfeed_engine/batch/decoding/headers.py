@@ -1,27 +1,39 @@
 """An image's format and size, told by its bytes before any library may allocate for it."""
 
+import re
 import struct
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from recordfeed_engine.batch.decoding import jpeg_kernels
 from recordfeed_engine.batch.decoding.jpeg_kernels import (
     COMPONENTS,
-    ENDED,
-    FRAME,
     HEIGHT,
+    HELD,
+    MOST_SCANS,
     SCANS,
+    VERDICT,
     WIDTH,
 )
 from recordfeed_engine.batch.decoding.values import BadValue
 from recordfeed_engine.core.errors import quoted
+from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.files.reading.inflate import MOST_DEFLATE_RATIO
 
 Format = Literal["JPEG", "PNG", "WebP", "GIF", "BMP"]
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-MOST_SCANS = 100  # each is a pass over the whole image, and encoders write about ten
 MOST_RUN_LENGTH_PIXELS = 1 << 22  # Pillow expands such a BMP in Python
-_PROGRESSIVE_FRAMES, _FIRST_ARITHMETIC_FRAME = (0xC2, 0xCA), 0xC9
 PNG_CHANNELS = {2: 3, 4: 2, 6: 4}  # by colour type
+_CONVERT = "which cannot be decoded here; store it as PNG or JPEG, or leave out decode"
+# What people store by mistake where an image is expected, by how it starts.
+_OTHER_CONTENTS = {
+    rb"II[*+]\x00|MM\x00[*+]": f"a TIFF, {_CONVERT}",
+    rb"....ftyp(avi[fs]|hei[cx]|mif1)": f"an AVIF or HEIC image, {_CONVERT}",
+    rb"\x00\x00\x00\x0c(jP  |JXL )|\xff\x4f\xff\x51|\xff\x0a": f"JPEG 2000 or XL, {_CONVERT}",
+    rb"\s*(/9j/|_9j_|iVBORw0KGg|R0lGOD|UklGR|Qk[0-3]....AAAAA|SUkqA|TU0AK|data:image/)": (
+        "base64 text, not an image's bytes; decode the base64 before writing the records"
+    ),
+    rb"\x1f\x8b\x08|\x78[\x01\x9c\xda]": "compressed with gzip or zlib; set decode.inflate",
+}
 
 
 class Header(NamedTuple):
@@ -30,13 +42,14 @@ class Header(NamedTuple):
     width: int
     held: int = 0  # bytes a pixel that its decoder keeps, beside the pixels
     is_cmyk: bool = False
+    suits_libjpeg: bool = False  # which cannot crop a lossless JPEG
 
 
-def read_header(encoded: memoryview, jpeg_facts: Sequence[int]) -> Header:
+def read_header(encoded: memoryview, jpeg_facts: Ints) -> Header:
     start = bytes(encoded[:12])
     try:
         if start.startswith(b"\xff\xd8\xff"):
-            header = _jpeg(len(encoded), jpeg_facts)
+            header = _jpeg(len(encoded), jpeg_facts.tolist())
         elif start.startswith(PNG_SIGNATURE):
             header = _png(encoded)
         elif start.startswith(b"RIFF") and start.endswith(b"WEBP"):
@@ -45,10 +58,8 @@ def read_header(encoded: memoryview, jpeg_facts: Sequence[int]) -> Header:
             header = _gif(encoded)
         elif start.startswith(b"BM"):
             header = _bmp(encoded)
-        elif start:
-            raise BadValue(f"is no JPEG, PNG, WebP, GIF or BMP: it starts with {quoted(start)}")
         else:
-            raise BadValue("is empty, and so no image")
+            raise BadValue(_why_no_image(start))
     except (struct.error, IndexError):
         raise BadValue("is an image that is cut short") from None
     if header.height < 1 or header.width < 1:
@@ -60,19 +71,25 @@ def broken(format: Format, why: object) -> BadValue:
     return BadValue(f"is a broken {format}: {why}")
 
 
-def _jpeg(size: int, facts: Sequence[int]) -> Header:
-    height, width = facts[HEIGHT], facts[WIDTH]
-    if not facts[ENDED]:
+def _why_no_image(start: bytes) -> str:
+    if not start:
+        return "is empty, and so no image"
+    for signature, contents in _OTHER_CONTENTS.items():
+        if re.match(signature, start, re.DOTALL):
+            return f"is {contents}"
+    return f"is no JPEG, PNG, WebP, GIF or BMP: it starts with {quoted(start)}"
+
+
+def _jpeg(size: int, facts: list[int]) -> Header:
+    height, width, verdict = facts[HEIGHT], facts[WIDTH], facts[VERDICT]
+    if verdict == jpeg_kernels.CUT_SHORT:
         raise broken("JPEG", "it is cut short")
-    if facts[SCANS] > MOST_SCANS:
+    if verdict == jpeg_kernels.TOO_MANY_SCANS:
         raise BadValue(f"is a JPEG of {facts[SCANS]:,} scans, past the limit of {MOST_SCANS}")
-    # Huffman coding spends at least a bit on each block of 8 by 8.
-    if facts[FRAME] < _FIRST_ARITHMETIC_FRAME and height * width > 8 * 64 * size:
+    if verdict == jpeg_kernels.TOO_FEW_BYTES:
         raise _too_few("JPEG", size, height, width)
-    keeps_coefficients = facts[SCANS] > 1 or facts[FRAME] in _PROGRESSIVE_FRAMES
-    is_cmyk = facts[COMPONENTS] == 4
-    held = 2 * facts[COMPONENTS] * keeps_coefficients + 4 * is_cmyk
-    return Header("JPEG", height, width, held, is_cmyk)
+    is_cmyk, is_lossy = facts[COMPONENTS] == 4, verdict != jpeg_kernels.LOSSLESS
+    return Header("JPEG", height, width, facts[HELD], is_cmyk, suits_libjpeg=is_lossy)
 
 
 def _png(encoded: memoryview) -> Header:
@@ -105,7 +122,8 @@ def _gif(encoded: memoryview) -> Header:
     """Only the first frame is decoded. As in Pillow, the canvas grows to hold it."""
     width, height, flags = struct.unpack_from("<HHB", encoded, 6)
     at, frames = 13 + _palette_bytes(flags), 0
-    while encoded[at] != ord(";"):
+    # Some encoders leave out the trailer, which says that no more frames follow.
+    while not (frames and at == len(encoded)) and encoded[at] != ord(";"):
         if encoded[at] == ord(","):
             left, top, columns, rows, flags = struct.unpack_from("<4HB", encoded, at + 1)
             if not frames:

@@ -1,18 +1,17 @@
 """Resizes and mirrors the decoded part of an image into its place in the batch."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from recordfeed_engine.batch.decoding import resize_kernels
-from recordfeed_engine.batch.decoding.recipe import Axis, Cut
-from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.batch.decoding.recipe import Axis, Cut, Interpolation
+from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.core.native.vectors import TILE
+from recordfeed_engine.core.native.words import in_python
 from recordfeed_engine.core.tensors.types import Array
 
-_MOST_KERNEL_SCALE = 16  # past this, the kernel's 16-bit sums would drift from Pillow's
 _MOST_STEPS_RETRACED = 1 << 16  # before a crop, so that a very long image stays cheap
 
 
@@ -25,72 +24,58 @@ class Window(NamedTuple):
     pixels: Array
     top: int
     left: int
+    is_damaged: bool = False  # whether the decoder had to make some of them up
 
     def part(self, rows: slice, columns: slice) -> Array:
         pixels = self.pixels[rows.start - self.top : rows.stop - self.top]
         return pixels[:, columns.start - self.left : columns.stop - self.left]
 
 
-def resize_into(out: Array, window: Window, cut: Cut, nearest: bool) -> None:
+def resize_into(out: Array, window: Window, cut: Cut, interpolation: Interpolation) -> None:
     """The window holds at least what the cut needs, and the cut has no black in it."""
     rows, columns = cut.rows, cut.columns
     is_rgb, is_scaled = out.shape[2] == 3, not rows.scale == columns.scale == 1
     if is_scaled:
-        suits_kernel = not nearest and max(rows.scale, columns.scale) <= _MOST_KERNEL_SCALE
+        is_moderate = max(rows.scale, columns.scale) <= resize_kernels.MOST_SCALE
+        suits_kernel = interpolation != "nearest" and is_moderate
     else:  # numpy is slow to move pixels three bytes at a time
         suits_kernel = cut.flip or window.pixels.shape[2] == 4
     if is_rgb and suits_kernel:
-        _resize_rgb(out, window, cut)
+        _resize_rgb(out, window, cut, interpolation)
         return
     if not is_scaled:
-        pixels = window.part(rows.needed(), columns.needed())
-    elif nearest:
+        pixels = window.part(*cut.needed(interpolation))
+    elif interpolation == "nearest":
         is_16_bit = out.itemsize == 2
         pixels = window.pixels.take(_nearest(rows, is_16_bit) - window.top, axis=0)
         pixels = pixels.take(_nearest(columns, is_16_bit) - window.left, axis=1)
     else:
-        pixels = _resized_by_pillow(window, cut, is_rgb)
+        pixels = _resized_by_pillow(window, cut, interpolation, is_rgb)
     out[...] = pixels[:, :: -1 if cut.flip else 1, : out.shape[2]]
 
 
-def _resize_rgb(out: Array, window: Window, cut: Cut) -> None:
+def _resize_rgb(out: Array, window: Window, cut: Cut, interpolation: Interpolation) -> None:
+    rows, columns = cut.needed(interpolation)
     if window.pixels.shape[2] == 3:
-        window = _widened(window, cut.rows.needed(), cut.columns.needed())
-    pixels = window.pixels
+        window = _with_fourth_channel(window, rows, columns)
+    pixels = window.pixels[rows.start - window.top :]
     if pixels.shape[1] < TILE:
         pixels = np.pad(pixels, [(0, 0), (0, TILE - pixels.shape[1]), (0, 0)])
-    down, row_filters = _for_kernel(cut.rows, window.top)
-    across, column_filters = _for_kernel(cut.columns, window.left)
-    resize_kernels.resize_rgb(
-        pixels.reshape(-1),
-        4 * pixels.shape[1],
-        np.array([down, across]),
-        row_filters,
-        column_filters,
-        cut.flip,
-        np.empty(resize_kernels.scratch_bytes(pixels.shape[1]), np.uint8),
-        out.reshape(-1),
-    )
+    is_bicubic = interpolation == "bicubic"
+    room = in_python(resize_kernels.room_to_resize)(*pixels.shape[:2], *out.shape[:2], is_bicubic)
+    source, scratch = (pixels.ravel(), 4 * pixels.shape[1], window.left), np.empty(room, np.uint8)
+    resize_kernels.resize_rgb(*source, cut.as_row(), is_bicubic, scratch, out.reshape(-1))
 
 
-def _widened(window: Window, rows: slice, columns: slice) -> Window:
+def _with_fourth_channel(window: Window, rows: slice, columns: slice) -> Window:
     pixels = window.part(rows, columns)
     wide = np.frombuffer(Image.fromarray(pixels).tobytes("raw", "RGBX"), np.uint8)
     return Window(wide.reshape(*pixels.shape[:2], 4), rows.start, columns.start)
 
 
-def _for_kernel(axis: Axis, window_start: int) -> tuple[tuple[int, ...], Table]:
-    """The axis as the kernel takes it, and room for its filters."""
-    needed, scale = axis.needed(), axis.scale
-    first, held = needed.start - axis.start, needed.stop - needed.start
-    taps = 1 if scale == 1 else min(math.ceil(2 * max(scale, 1)), held)
-    described = axis.length, axis.scaled, axis.offset, first, held, needed.start - window_start
-    return described, np.empty((axis.size, 1 + taps), np.int64)
-
-
 def _nearest(axis: Axis, is_16_bit: bool) -> Ints:
-    """The stored pixels that Pillow picks. Rounding decides the ties, so this does as it does:
-    it multiplies for 16-bit images, and adds step by step for the others."""
+    """Return the stored pixels that Pillow picks. Rounding decides the ties, so this computes as
+    Pillow does: it multiplies for 16-bit images, and adds step by step for the others."""
     if is_16_bit:
         centres = np.arange(axis.offset, axis.offset + axis.size) + 0.5
         return axis.start + (centres * axis.scale).astype(np.int64)
@@ -101,21 +86,23 @@ def _nearest(axis: Axis, is_16_bit: bool) -> Ints:
     return axis.start + picked
 
 
-def _resized_by_pillow(window: Window, cut: Cut, is_rgb: bool) -> Array:
+def _resized_by_pillow(
+    window: Window, cut: Cut, interpolation: Interpolation, is_rgb: bool
+) -> Array:
     rows, columns = cut.rows, cut.columns
-    pixels = np.ascontiguousarray(window.part(rows.needed(), columns.needed()))
+    needed_rows, needed_columns = cut.needed(interpolation)
+    pixels = np.ascontiguousarray(window.part(needed_rows, needed_columns))
     if is_rgb and pixels.shape[2] == 4:
         picture = Image.frombuffer("RGBX", pixels.shape[1::-1], pixels, "raw", "RGBX", 0, 1)
     else:
         picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    (top, bottom), (left, right) = _edges(rows), _edges(columns)
+    (top, bottom), (left, right) = _edges(rows, needed_rows), _edges(columns, needed_columns)
     size, box = (columns.size, rows.size), (left, top, right, bottom)
-    resized = picture.resize(size, Image.Resampling.BILINEAR, box)
+    resized = picture.resize(size, Image.Resampling[interpolation.upper()], box)
     return np.asarray(resized).reshape(rows.size, columns.size, -1)
 
 
-def _edges(axis: Axis) -> tuple[float, float]:
-    """Of what is delivered, among the pixels that it needs."""
-    needed = axis.needed()
+def _edges(axis: Axis, needed: slice) -> tuple[float, float]:
+    """Return where the delivered part starts and stops, counted from the first needed pixel."""
     start = axis.offset * axis.scale - (needed.start - axis.start)
     return start, min(start + axis.size * axis.scale, needed.stop - needed.start)

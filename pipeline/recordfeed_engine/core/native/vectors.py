@@ -14,7 +14,9 @@ from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline
 
 VECTOR = 32  # bytes
 TILE = 8  # pixels of four bytes in a vector
-WHOLE = 65535
+# What the weights of a blend add up to, if none is negative and if some may be.
+_SIGNED_BITS = 14
+WHOLE, SIGNED_WHOLE = 65535, 1 << _SIGNED_BITS
 
 
 def _vector(count: int, bits: int) -> Any:
@@ -63,6 +65,24 @@ def _emit_blend(
     _store(builder, target, to, builder.or_(even, odd))
 
 
+def _emit_signed_blend(
+    builder: Any, target: Any, to: Any, source: Any, at: Any, step: Any, weights: Any, taps: Any
+) -> None:
+    """Each byte is summed in a 32-bit lane, and the sum is clipped to a byte's range."""
+    levels, sums = _vector(VECTOR, 8), _vector(VECTOR, 32)
+    total = cgutils.alloca_once_value(builder, _all(sums, SIGNED_WHOLE // 2))
+    with cgutils.for_range(builder, taps) as loop:
+        row = _load(builder, source, builder.add(at, builder.mul(loop.index, step)), levels)
+        weight = _load(builder, weights, loop.index, _vector(1, 16))
+        weight = builder.sext(_pick(builder, weight, weight, [0] * VECTOR), sums)
+        product = builder.mul(builder.zext(row, sums), weight)
+        builder.store(builder.add(builder.load(total), product), total)
+    blended = builder.ashr(builder.load(total), _all(sums, _SIGNED_BITS))
+    for beyond, limit in (("<", _all(sums, 0)), (">", _all(sums, 255))):
+        blended = builder.select(builder.icmp_signed(beyond, blended, limit), limit, blended)
+    _store(builder, target, to, builder.trunc(blended, levels))
+
+
 def _transposer(channels: int) -> Any:
     def emit(
         builder: Any, target: Any, to: Any, to_step: Any, source: Any, at: Any, step: Any
@@ -96,14 +116,20 @@ def _transposer(channels: int) -> Any:
 
 
 _blend = _operation(types.void, _emit_blend, 7)
+_signed_blend = _operation(types.void, _emit_signed_blend, 7)
 # Each turns a tile of 8 by 8 pixels over. The second drops each pixel's fourth byte.
 transpose, transpose_to_rgb = _transposer(4), _transposer(3)
 
 
 @inline
-def blend(target: MutableBytes, to: int, source: Bytes, at: int, step: int, weights: Ints) -> None:
-    """The mean of vectors that lie `step` apart. At most 100 weights add up to WHOLE."""
+def blend(
+    target: MutableBytes, to: int, source: Bytes, at: int, step: int, weights: Ints, signed: bool
+) -> None:
+    """Write the weighted mean of at most 100 vectors that lie `step` apart."""
     taps = len(weights)
     _check(source, at, (taps - 1) * step + VECTOR)
     _check(target, to, VECTOR)
-    _blend((target, to, source, at, step, weights, taps))
+    if signed:
+        _signed_blend((target, to, source, at, step, weights, taps))
+    else:
+        _blend((target, to, source, at, step, weights, taps))
