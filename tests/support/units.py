@@ -26,14 +26,26 @@ class Piece(NamedTuple):
     length: int = 0
 
 
-def write_source(folder, files, first_id=0, compression=""):
-    """`files` gives each file's records' lengths. Returns each file's records."""
+def tokens_of(record):
+    return [record.id * TOKENS_PER_RECORD + token for token in range(record.length)]
+
+
+def targets_of(record):
+    """The second feature of a pair, whose length has little to do with the first's."""
+    return [record.id + token for token in range((5 * record.id + record.length) % 9)]
+
+
+def write_source(folder, files, first_id=0, compression="", more=lambda record: {}):
+    """`files` gives each file's records' lengths. Returns each file's records.
+
+    `more` gives a record's further features.
+    """
     ids, written = count(first_id), []
     for number, lengths in enumerate(files):
         written.append([Record(next(ids), length) for length in lengths])
         examples = [
-            example(id=[n], tokens=[n * TOKENS_PER_RECORD + t for t in range(length)] or None)
-            for n, length in written[-1]
+            example({"id": [record.id], "tokens": tokens_of(record) or None} | more(record))
+            for record in written[-1]
         ]
         write_records(folder / f"part-{number:05d}", examples, compression)
     return written
@@ -102,15 +114,42 @@ def fitting(pieces, longest, too_long):
                 yield Piece(piece.record, first, min(longest, piece.length - first))
 
 
-def best_fit(pieces, length):
+def best_fit(pieces, length, max_segments=None):
     rows, rooms = [], []
     for piece in sorted((each for each in pieces if each.length), key=lambda each: -each.length):
         open_rows = [row for row, room in enumerate(rooms) if room >= piece.length]
+        open_rows = [row for row in open_rows if len(rows[row]) != max_segments]
         if (row := min(open_rows, key=rooms.__getitem__, default=len(rows))) == len(rows):
             rows.append([])
             rooms.append(length)
         rows[row].append(piece)
         rooms[row] -= piece.length
+    return rows
+
+
+def best_fit_pairs(pieces, pack):
+    """Each piece of the result has a tuple for its length: its tokens', and its targets'."""
+    limits, pairs, rows = (pack["length"]["tokens"], pack["length"]["targets"]), [], []
+    for piece in pieces:
+        lengths = piece.length, len(targets_of(piece.record))
+        kept = tuple(map(min, lengths, limits))
+        if any(kept) and (kept == lengths or pack["too_long"] == "truncate"):
+            pairs.append(piece._replace(length=kept))
+
+    def totals(pairs):
+        return [sum(pair.length[feature] for pair in pairs) for feature in range(2)]
+
+    def weight(pairs):
+        return sum(n * (2**40 // limit) for n, limit in zip(totals(pairs), limits, strict=True))
+
+    def fits(pair, row):
+        within = all(n <= limit for n, limit in zip(totals([*row, pair]), limits, strict=True))
+        return within and len(row) != pack.get("max_segments")
+
+    for pair in sorted(pairs, key=lambda each: -weight([each])):
+        if (row := max((row for row in rows if fits(pair, row)), key=weight, default=None)) is None:
+            rows.append(row := [])
+        row.append(pair)
     return rows
 
 
@@ -138,8 +177,11 @@ def epoch_units(files, options, epoch, source=None):
     )
     for start in range(0, len(pieces), window):
         own = pieces[start : start + window]
-        if pack:
-            made = best_fit(fitting(own, pack["length"], too_long), pack["length"])
+        if pack and isinstance(pack["length"], dict):
+            made = best_fit_pairs(own, pack)
+        elif pack:
+            length = pack["length"]
+            made = best_fit(fitting(own, length, too_long), length, pack.get("max_segments"))
         else:
             most, multiple = budget["max_tokens"], budget.get("multiple", 1)
             made = by_length(fitting(own, most // multiple * multiple, too_long), most, multiple)

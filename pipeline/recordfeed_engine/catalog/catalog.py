@@ -19,6 +19,7 @@ from recordfeed_engine.catalog.choice import Choice, Part, TfdsSource, part_of, 
 from recordfeed_engine.catalog.codecs import has_newer_codec
 from recordfeed_engine.catalog.indexer import Indexer
 from recordfeed_engine.catalog.listings import Listings, Member
+from recordfeed_engine.catalog.spec_files import SpecFiles
 from recordfeed_engine.catalog.survey.binding import bind_where
 from recordfeed_engine.catalog.survey.declared import Declared
 from recordfeed_engine.catalog.survey.inference import Survey, columns_for
@@ -71,6 +72,7 @@ class Catalog:
         self.resources = resources
         self.patience = patience
         self.indexer = Indexer(index_folder, storage.root, resources)
+        self.spec_files = SpecFiles(storage, limits, resources)
         self._listings = Listings()
         self._counts: _Recent[int] = _Recent(limits.max_files)
         self._surveys: _Recent[Survey] = _Recent(_SOURCES_KEPT)
@@ -136,6 +138,7 @@ class Catalog:
         self, options: FeatureOptions, choices: Mapping[str | None, Choice]
     ) -> list[Column]:
         """What the options leave open is as TFDS folders declare it, or else is inferred."""
+        options = await self.spec_files.attach(options)
         known: Survey | Declared = Survey(self.limits)
         datasets = {
             name or "": choice.dataset for name, choice in choices.items() if choice.dataset

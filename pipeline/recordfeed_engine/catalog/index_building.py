@@ -55,7 +55,8 @@ class _Draft:
         self._path = path
         self._selector = selector
         self._sizes: list[Array] = [np.empty(0, np.uint32)]
-        self._lengths: list[Array] = [np.empty(0, np.int32)]
+        self._length_type = selector.length_type if selector else np.int32
+        self._lengths: list[Array] = [np.empty(0, self._length_type)]
         self._faults: dict[int, Error] = {}
         self._is_cut = False
         self.read = 0  # inflated bytes
@@ -65,7 +66,8 @@ class _Draft:
         self.read += chunk.nbytes
         if self._selector:
             chosen, lengths, faults = self._selector.select(chunk.records(), meter)
-            self._lengths.append(lengths := np.where(chosen, lengths, NOT_CHOSEN).astype(np.int32))
+            lengths = np.where(chosen, lengths, NOT_CHOSEN).astype(self._length_type)
+            self._lengths.append(lengths)
             lengths[list(faults)] = UNREADABLE
             for index in list(faults)[: max(_FAULTS_KEPT - len(self._faults), 0)]:
                 offset, number = chunk.place(index)

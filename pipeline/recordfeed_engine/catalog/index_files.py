@@ -25,7 +25,7 @@ log = logging.getLogger("recordfeed")
 
 _MAGIC, _VERSION = b"RFIX", 1
 _HEADER = struct.Struct("<4sHHQ16s")  # magic, version, flags, records, whose it is
-_IS_PLAIN, _IS_CUT = 1, 2
+_IS_PLAIN, _IS_CUT, _IS_WIDE = 1, 2, 4  # wide lengths take eight bytes a record
 _SELECTORS_PER_FILE = 64  # so that trying conditions cannot fill the disk
 _FAULTS = {kind.code: kind for kind in (DataLoss, InvalidArgument)}
 
@@ -47,12 +47,12 @@ class IndexFiles:
     def load_lengths(self, file: File, selector: str) -> FileLengths | None:
         if (found := self._load(file, selector)) is None:
             return None
-        _, lengths, listed = found
+        flags, lengths, listed = found
         faults = {
             details["record"]: _FAULTS[code](message, **details)
             for code, message, details in listed
         }
-        return FileLengths(lengths.view(np.int32), faults)
+        return FileLengths(lengths.view(np.int64 if flags & _IS_WIDE else np.int32), faults)
 
     def store_index(self, file: File, index: FileIndex) -> bool:
         flags = _IS_PLAIN * index.is_plain + _IS_CUT * index.is_cut
@@ -60,7 +60,8 @@ class IndexFiles:
 
     def store_lengths(self, file: File, selector: str, lengths: FileLengths) -> bool:
         faults = [(each.code, each.message, each.details) for each in lengths.faults.values()]
-        return self._store(file, selector, 0, lengths.lengths, faults)
+        flags = _IS_WIDE * (lengths.lengths.itemsize == 8)
+        return self._store(file, selector, flags, lengths.lengths, faults)
 
     def forget(self, file: File) -> None:
         if self.folder:
@@ -95,7 +96,7 @@ class IndexFiles:
             return None
         if zlib_ng.crc32(memoryview(data)[:-4]).to_bytes(4, "little") != data[-4:]:
             return None
-        values = np.frombuffer(data, "<u4", count, _HEADER.size)
+        values = np.frombuffer(data, "<u8" if flags & _IS_WIDE else "<u4", count, _HEADER.size)
         return flags, values, json.loads(data[_HEADER.size + values.nbytes : -4])
 
     def _store(self, file: File, selector: str, flags: int, values: Array, faults: Any) -> bool:

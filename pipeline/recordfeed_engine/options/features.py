@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, GetPydanticSchema, ValidationInfo, WrapValidator
+from pydantic import Field, GetPydanticSchema, PrivateAttr, ValidationInfo, WrapValidator
 
 from recordfeed_engine.batch.decoding.conversion import Conversion
 from recordfeed_engine.batch.decoding.lookup import Lookup
+from recordfeed_engine.batch.decoding.text import TextType
+from recordfeed_engine.batch.decoding.values import BadValues, Spans
 from recordfeed_engine.batch.parsing.columns import KIND_TAGS, Column
 from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
 from recordfeed_engine.core.limits import Limits
@@ -40,10 +42,11 @@ VALUE_KINDS = ("s", "i", "f", "tensor", "list.s", "list.i", "list.f")
 _Keys = Annotated[list[str], Attr("list.s")]
 _MOST_BUCKETS = INT64_MAX - (1 << 32)  # which leaves room for a vocabulary's places before them
 _MOST_LEVELS = 16
+_MOST_PARTS = 255  # since a join's parts are numbered in a uint8
 
 
 def tensor_of(value: Any, dtype: DType, context: Context, what: str = "default") -> Tensor:
-    """From any spelling."""
+    """Read a tensor of this type, whether it is spelled as lists, an object or an AttrValue."""
     if isinstance(value, dict) and "values" in value:
         value = tensor_from_object({"dtype": dtype.name} | value, context.admit)
     if not isinstance(value, np.ndarray | Strings):
@@ -71,6 +74,9 @@ class FeatureSpec(Options):
         None, description="For a missing value and for padding. A scalar is broadcast."
     )
     key: Text | None = Field(None, description="The stored key, if it is not the output's name.")
+    join: _Keys | None = Field(
+        None, description="Stored keys whose values are laid end to end. It adds `NAME_part`."
+    )
     row_lengths: _Keys | None = Field(
         None, description="Stored keys whose lengths give further ragged levels, outermost first."
     )
@@ -78,11 +84,16 @@ class FeatureSpec(Options):
     vocabulary: Annotated[Any, Attr("list.s", "list.i", "tensor")] = Field(
         None, description="A value becomes its place in this list, and any other becomes -1."
     )
+    vocabulary_file: Text | None = Field(
+        None, description="The same, from a text file under ROOT with one entry a line."
+    )
     hash_buckets: Annotated[int, integer(1, _MOST_BUCKETS)] | None = Field(
         None, description="A value becomes its hash modulo this, after any vocabulary's places."
     )
     bitcast: Type | None = Field(None, description="Reads a number's bits as this type.")
     cast: Type | None = Field(None, description="The numeric type to deliver.")
+    # What the file that it names holds: a tokenizer, or a vocabulary's words.
+    _attached: TextType | Tensor | None = PrivateAttr(None)
 
     @classmethod
     def prepare(cls, given: Any, context: Context) -> Any:
@@ -91,9 +102,15 @@ class FeatureSpec(Options):
             given = {"dtype": unwrap(given, ("type", "s"), context)}
         return super().prepare(given, context)
 
+    def attaching(self, contents: TextType | Tensor) -> Self:
+        """Return a copy that has the contents of its `decode.tokenizer` or `vocabulary_file`."""
+        copy = self.model_copy()
+        copy._attached = contents
+        return copy
+
     def column(self, name: str, is_list: bool, context: Context) -> Column:
         padded = self.kind == "padded" or (is_list and self.kind == "dense")
-        shape_key = self.decode.shape_key if self.decode else None
+        shape_keys = self.decode.shape_keys if self.decode else ()
         refuse(
             (self.dtype not in KIND_TAGS, "records hold only int64, float32 and string; see cast"),
             (-1 in self.shape, "a shape is fully known; for a varying length use padded or ragged"),
@@ -114,22 +131,30 @@ class FeatureSpec(Options):
                 f"row_lengths has over {_MOST_LEVELS} keys",
             ),
             (
-                shape_key is not None and self.default is not None,
+                shape_keys and self.default is not None,
                 "decode.shape_key takes no default, which would have no stored shape",
             ),
         )
+        is_assembled = self.join is not None or (self.decode and self.decode.tokenizer is not None)
+        if is_assembled:
+            self._check_assembly(is_list)
         conversion = self._conversion(context)
+        if conversion and self.join:
+            conversion = conversion.as_tokens()
         if self.length:
             size = declared_bytes((self.length, *self.shape), 4 if self.dtype is FLOAT32 else 8)
             context.limits.check("max_tensor_bytes", size, "bytes in one padded row")
         default = None
-        if self.default is not None:
+        if self.default is not None and is_assembled:
+            default = self._padding(conversion, context)
+        elif self.default is not None:
             default = broadcast(tensor_of(self.default, self.dtype, context), self.shape, context)
         elif self.kind != "dense" or is_list:
             context.admit(declared_bytes(self.shape))  # a row of padding is prepared
+        stored_key = self.join[0] if self.join else name if self.key is None else self.key
         return Column(
             name=name,
-            key=(name if self.key is None else self.key).encode(),
+            key=stored_key.encode(),
             dtype=self.dtype,
             kind=self.kind,
             is_list=is_list,
@@ -138,16 +163,59 @@ class FeatureSpec(Options):
             length=self.length,
             conversion=conversion,
             row_lengths=tuple(key.encode() for key in self.row_lengths or ()),
-            shape_key=None if shape_key is None else shape_key.encode(),
+            shape_keys=tuple(key.encode() for key in shape_keys),
+            join=tuple(key.encode() for key in self.join or ()),
+            examples_only=True,
         )
 
+    def _check_assembly(self, is_list: bool) -> None:
+        """A join and a tokenizer each make one flat row of a record's values."""
+        option = "decode.tokenizer" if self.join is None else "join"
+        decode = self.decode
+        decodes_tokens = decode and (
+            decode.tokenizer is not None
+            or (decode.raw and decode.shape in (None, (-1,)) and not decode.shape_keys)
+        )
+        refuse(
+            (is_list, f"{option} applies to features, not to sequence_features"),
+            (self.kind not in ("ragged", "padded"), f"{option} needs the kind ragged or padded"),
+            (self.shape, f"{option} takes no shape"),
+            (self.row_lengths, f"{option} cannot be combined with row_lengths"),
+            (self.join is not None and self.key is not None, "give only one of join and key"),
+            (
+                self.join is not None and not 1 <= len(self.join) <= _MOST_PARTS,
+                f"join takes from 1 to {_MOST_PARTS} keys",
+            ),
+            (
+                decode and (not decodes_tokens or decode.pad),
+                "with join, decode takes a tokenizer, or raw with the shape [-1] and no pad",
+            ),
+        )
+
+    def _padding(self, conversion: Conversion | None, context: Context) -> Tensor:
+        """The default of a joined or tokenized feature, as it is delivered."""
+        if conversion and conversion.gives_tokens:  # no string would stand for one token
+            return broadcast(
+                tensor_of(self.default, conversion.dtype(self.dtype), context), (1,), context
+            )
+        default = broadcast(tensor_of(self.default, self.dtype, context), (1,), context)
+        if conversion is None:
+            return default
+        try:
+            stored = Spans.of(default) if isinstance(default, Strings) else default
+            return conversion.apply(stored, None, None, context.admit).values
+        except BadValues as bad:
+            raise InvalidArgument(f"the default {bad.why(0)}") from None
+
     def _conversion(self, context: Context) -> Conversion | None:
-        looks_up = self.vocabulary is not None or self.hash_buckets is not None
+        lookups = ("vocabulary", "vocabulary_file", "hash_buckets")
+        looks_up = [name for name in lookups if getattr(self, name) is not None]
+        if self.vocabulary is not None and self.vocabulary_file is not None:
+            raise InvalidArgument("give only one of vocabulary and vocabulary_file")
         steps = {"decode": self.decode, "bitcast": self.bitcast}
         steps_given = [name for name, step in steps.items() if step]
         if looks_up and steps_given:
-            lookup = "hash_buckets" if self.vocabulary is None else "vocabulary"
-            raise InvalidArgument(f"{lookup} cannot be combined with {steps_given[0]}")
+            raise InvalidArgument(f"{looks_up[0]} cannot be combined with {steps_given[0]}")
         if looks_up and self.dtype is FLOAT32:
             raise InvalidArgument("vocabulary and hash_buckets apply only to strings and integers")
         if self.bitcast and (
@@ -159,6 +227,10 @@ class FeatureSpec(Options):
             raise InvalidArgument("cast takes a numeric type")
         if self.decode:
             conversion = self.decode.conversion(context.limits)
+            if self.decode.tokenizer is not None:
+                if not isinstance(self._attached, TextType):
+                    raise _no_files("decode.tokenizer")
+                conversion = replace(conversion, text=self._attached)
         elif looks_up:
             conversion = Conversion(lookup=Lookup(self._words(context), self.hash_buckets))
         elif self.bitcast or self.cast:
@@ -170,6 +242,10 @@ class FeatureSpec(Options):
         return replace(conversion, cast=self.cast)
 
     def _words(self, context: Context) -> Tensor | None:
+        if self.vocabulary_file is not None:
+            if not isinstance(self._attached, np.ndarray | Strings):
+                raise _no_files("vocabulary_file")
+            return self._attached
         if self.vocabulary is None:
             return None
         words = tensor_of(self.vocabulary, self.dtype, context, "vocabulary")
@@ -180,6 +256,10 @@ class FeatureSpec(Options):
             [(word, _)] = Counter(listed).most_common(1)
             raise InvalidArgument(f"vocabulary holds {quoted(word)} more than once")
         return words
+
+
+def _no_files(option: str) -> InvalidArgument:
+    return InvalidArgument(f"{option} names a file, which this kind of request cannot read")
 
 
 def _specs(given: Any, context: Context) -> Any:

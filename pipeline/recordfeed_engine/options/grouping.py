@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from recordfeed_engine.core.errors import InvalidArgument, quoted
-from recordfeed_engine.options.attr import Context, resolve, unwrap
+from recordfeed_engine.options.attr import Context, resolve, unwrap, whole_number
 from recordfeed_engine.options.base import Attr, Options, carried, choice, integer
 
-_Tokens = Annotated[int, integer(1, (1 << 31) - 1)]
+_MOST_TOKENS = (1 << 31) - 1
+_Tokens = Annotated[int, integer(1, _MOST_TOKENS)]
 _Window = Annotated[int, integer(1, 1 << 17)]
 _NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
 
@@ -44,17 +45,42 @@ def _read_names(value: Any, context: Context) -> tuple[str, ...]:
 ByFeature = Annotated[
     dict[str, int | float] | int | float, BeforeValidator(carried(_read_by_feature))
 ]
+
+
+def _read_row_length(value: Any, context: Context) -> int | dict[str, int]:
+    """One length for all features, or a map from features' names to their lengths."""
+    value = resolve(value, context)
+    if isinstance(value, dict) and value.keys() not in ({"i"}, set()):
+        context.limits.check("max_features", len(value), "features named")
+        return {name: _read_tokens(each, context) for name, each in value.items()}
+    return _read_tokens(value, context)
+
+
+def _read_tokens(value: Any, context: Context) -> int:
+    if not 1 <= (tokens := whole_number(unwrap(value, ("i",), context))) <= _MOST_TOKENS:
+        wanted = "at least 1" if tokens < 1 else f"at most {_MOST_TOKENS}"
+        raise InvalidArgument(f"it must be {wanted}, not {quoted(tokens, 40)}")
+    return tokens
+
+
+_RowLength = Annotated[
+    int | dict[str, int],
+    BeforeValidator(carried(_read_row_length), json_schema_input_type=_Tokens | dict[str, _Tokens]),
+]
 _NAMES_SCHEMA = {"type": ["string", "array"], "items": {"type": "string"}}
 
 
 class PackOptions(Options):
-    length: _Tokens = Field(description="Tokens in a row.")
+    length: _RowLength = Field(description="Tokens in a row, or a map of them by feature.")
     method: Annotated[Literal["concat", "best_fit"], choice("concat", "best_fit")] = Field(
         "concat", description="`concat` cuts records wherever a row ends; `best_fit` does not."
     )
     window: _Window = Field(4096, description="Records that `best_fit` arranges together.")
     too_long: Annotated[str, choice("error", "split", "truncate", "skip")] = Field(
         "error", description="For `best_fit`: `error`, `split`, `truncate` or `skip`."
+    )
+    max_segments: _Tokens | None = Field(
+        None, description="For `best_fit`: the most records in one row."
     )
     eos: ByFeature | None = Field(None, description="By feature, a value appended to each record.")
     pad: ByFeature = Field(0, description="By feature, the padding value.")

@@ -9,6 +9,8 @@ from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, copy_row
 RECORD, GIVEN, FILLED, PIECES, PROGRESS = range(5)
 # What it notes of each whole row: where its pieces end, and its RECORD and GIVEN after it.
 ROW_END, ROW_RECORD, ROW_GIVEN, ROW_COLUMNS = range(4)
+# A row of pairs: its records, their weight, and from ROOMS on the room left in each feature.
+SEGMENTS, WEIGHT, ROOMS = range(3)
 
 
 @kernel
@@ -46,10 +48,13 @@ def cut_rows(records: Table, length: int, progress: Ints, pieces: Table, rows: T
 
 
 @kernel
-def best_fit(lengths: Ints, length: int, open_rows: Ints, rows: Ints) -> int:
-    """Put each piece in the fullest row that it fits, the earliest of those. Returns the rows.
+def best_fit(
+    lengths: Ints, length: int, max_segments: int, open_rows: Ints, segments: Ints, rows: Ints
+) -> int:
+    """Put each piece in the fullest row that it fits, the earliest of those. Return the row count.
 
-    `open_rows` is scratch: `room << 32 | row` for each row that has room, in ascending order.
+    `rows` gets each piece's row. The other two arrays are scratch: `open_rows` holds
+    `room << 32 | row` for each row in ascending order, and `segments` counts each row's pieces.
     """
     count = opened = 0
     for piece in range(len(lengths)):
@@ -61,10 +66,13 @@ def best_fit(lengths: Ints, length: int, open_rows: Ints, rows: Ints) -> int:
             else:
                 high = middle
         if low == opened:
-            open_rows[opened] = length << 32 | count
+            open_rows[opened], segments[count] = length << 32 | count, 0
             count, opened = count + 1, opened + 1
         entry = open_rows[low] - (lengths[piece] << 32)
-        rows[piece] = entry & 0xFFFFFFFF
+        rows[piece] = row = entry & 0xFFFFFFFF
+        segments[row] += 1
+        if segments[row] == max_segments:
+            entry = row  # as if it had no room left
         if not entry >> 32 and low == opened - 1:  # filled at once, as by a long record's pieces
             opened -= 1
             continue
@@ -72,6 +80,41 @@ def best_fit(lengths: Ints, length: int, open_rows: Ints, rows: Ints) -> int:
             open_rows[low] = open_rows[low - 1]
             low -= 1
         open_rows[low] = entry
+    return count
+
+
+@kernel
+def best_fit_pairs(
+    lengths: Table,
+    row_lengths: Ints,
+    weights: Ints,
+    max_segments: int,
+    open_rows: Table,
+    rows: Ints,
+) -> int:
+    """The same for records that have a length in each of several features, and must fit in all.
+
+    A row's fullness is the sum of its tokens, each times its feature's weight.
+    """
+    count = 0
+    for record in range(len(lengths)):
+        best = count
+        for row in range(count):
+            fits = open_rows[row, SEGMENTS] < max_segments
+            for feature in range(len(row_lengths)):
+                fits &= open_rows[row, ROOMS + feature] >= lengths[record, feature]
+            if fits and (best == count or open_rows[row, WEIGHT] > open_rows[best, WEIGHT]):
+                best = row
+        if best == count:
+            open_rows[best, SEGMENTS] = open_rows[best, WEIGHT] = 0
+            for feature in range(len(row_lengths)):
+                open_rows[best, ROOMS + feature] = row_lengths[feature]
+            count += 1
+        rows[record] = best
+        open_rows[best, SEGMENTS] += 1
+        for feature in range(len(row_lengths)):
+            open_rows[best, ROOMS + feature] -= lengths[record, feature]
+            open_rows[best, WEIGHT] += lengths[record, feature] * weights[feature]
     return count
 
 

@@ -48,7 +48,7 @@ class FileIndex:
 class FileLengths:
     """What one selector makes of each record: its length, NOT_CHOSEN or UNREADABLE."""
 
-    lengths: NDArray[np.int32]
+    lengths: NDArray[np.int32 | np.int64]
     faults: Mapping[int, Error]  # by record, for the first few that are unreadable
 
     @property

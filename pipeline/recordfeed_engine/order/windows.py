@@ -15,33 +15,53 @@ from recordfeed_engine.order import group_kernels
 from recordfeed_engine.order.draws import Draws
 from recordfeed_engine.order.events import Event, Reader, Run, TooLong, misplaced
 from recordfeed_engine.order.groups import Group, Grouped, passed_on
+from recordfeed_engine.order.lengths import combine_lengths, separate_lengths
 from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, ROW_BYTES
 
 _COPIES_WHILE_ARRANGING = 4  # of a window's pieces
+_FULL_ROW = 1 << 40  # what a row's tokens weigh in each feature, whatever its length
 
 
 class Arranged(NamedTuple):
     pieces: Table
-    units: Ints  # each piece's
-    total: int  # of units
+    units: Ints  # the row or batch that each piece goes into
+    total: int  # how many of those there are
 
 
 class Arrangement(Protocol):
     @property
-    def longest(self) -> int:
-        """The most tokens that a record may have."""
+    def longest(self) -> tuple[int, ...]:
+        """The most tokens that a record may have, in each of its lengths."""
 
     def arrange(self, pieces: Table) -> Arranged: ...
 
 
 class BestFit(NamedTuple):
-    longest: int
+    longest: tuple[int, ...]  # a row's length, or its length for each feature
+    max_segments: int
 
     def arrange(self, pieces: Table) -> Arranged:
-        pieces = _longest_first(pieces[pieces[:, LENGTH] > 0])
-        scratch, rows = np.empty((2, len(pieces)), np.int64)
-        count = group_kernels.best_fit(pieces[:, LENGTH].copy(), self.longest, scratch, rows)
+        pieces = pieces[pieces[:, LENGTH] > 0]
+        if len(self.longest) > 1:
+            return self._arrange_pairs(pieces)
+        pieces = _longest_first(pieces)
+        open_rows, segments, rows = np.empty((3, len(pieces)), np.int64)
+        count = group_kernels.best_fit(
+            pieces[:, LENGTH].copy(), self.longest[0], self.max_segments, open_rows, segments, rows
+        )
         return Arranged(pieces, rows, count)
+
+    def _arrange_pairs(self, pieces: Table) -> Arranged:
+        row_lengths = np.array(self.longest)
+        weights = _FULL_ROW // row_lengths
+        lengths = separate_lengths(pieces[:, LENGTH], len(row_lengths))
+        heaviest_first = np.argsort(-(lengths @ weights), kind="stable")
+        open_rows = np.empty((len(pieces), group_kernels.ROOMS + len(row_lengths)), np.int64)
+        rows = np.empty(len(pieces), np.int64)
+        count = group_kernels.best_fit_pairs(
+            lengths[heaviest_first], row_lengths, weights, self.max_segments, open_rows, rows
+        )
+        return Arranged(pieces[heaviest_first], rows, count)
 
 
 class ByLength(NamedTuple):
@@ -49,8 +69,8 @@ class ByLength(NamedTuple):
     multiple: int
 
     @property
-    def longest(self) -> int:
-        return self.max_tokens // self.multiple * self.multiple
+    def longest(self) -> tuple[int, ...]:
+        return (self.max_tokens // self.multiple * self.multiple,)
 
     def arrange(self, pieces: Table) -> Arranged:
         pieces = _longest_first(pieces)
@@ -117,8 +137,10 @@ class Windows(Group):
         yield Run(pieces, splits - splits[0], states, holds, before.epoch)
 
     def _fitting(self, records: Table, memory: Allowance) -> tuple[Table, TooLong]:
-        longest, lengths = self.arrangement.longest, records[:, LENGTH]
-        over = np.flatnonzero(lengths > longest)
+        """Apply `too_long`, so that every piece fits a unit."""
+        limits = self.arrangement.longest
+        lengths = separate_lengths(records[:, LENGTH], len(limits))
+        over = np.flatnonzero((lengths > limits).any(axis=1))
         if not len(over):
             return records, TooLong(0, 0)
         if self.too_long == "error":
@@ -126,10 +148,11 @@ class Windows(Group):
         if self.too_long == "skip":
             return np.delete(records, over, axis=0), TooLong(len(over), int(lengths[over].sum()))
         if self.too_long == "truncate":
-            lost = int((lengths[over] - longest).sum())
-            records[over, LENGTH] = longest
-            return records, TooLong(len(over), lost)
-        counts = -(-lengths // longest)
+            kept = np.minimum(lengths[over], limits)
+            records[over, LENGTH] = combine_lengths(kept)
+            return records, TooLong(len(over), int((lengths[over] - kept).sum()))
+        [longest] = limits  # only records of one length can be split
+        counts = -(-records[:, LENGTH] // longest)
         # The hold ends at once. It only refuses a window that would not fit.
         memory.hold(_COPIES_WHILE_ARRANGING * ROW_BYTES * int(counts.sum()))
         pieces = np.repeat(records, counts, axis=0)

@@ -128,7 +128,9 @@ def _global_order(number: int, draws: Draws, plan: SourcePlan, index: SourceInde
         counts.append(len(range(len(own))[first:stop]))
     parts = np.array(rows, np.int64).reshape(-1, PART_COLUMNS)
     starts = splits_of(np.array(counts, np.int64))
-    return GlobalOrder(number, draws, parts, starts, partial(index.fault, plan.source), index)
+    length_bytes = index.lengths[0].lengths.itemsize if index.lengths else 4
+    fault_of = partial(index.fault, plan.source)
+    return GlobalOrder(number, draws, parts, starts, fault_of, index, length_bytes)
 
 
 def _if_empty(chosen: Chosen) -> Error | None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from recordfeed_engine.batch.parsing.columns import Column
+from recordfeed_engine.batch.parsing.columns import PART_SUFFIX, Column, Renames
 from recordfeed_engine.batch.parsing.parser import ExampleParser
-from recordfeed_engine.batch.selection.selector import Lengths
+from recordfeed_engine.batch.selection.selector import Lengths, length_method
 from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
 from recordfeed_engine.core.native.jit import Bytes, Ints, Table
 from recordfeed_engine.core.tensors.literal import tensor_from_lists
@@ -23,10 +23,133 @@ from recordfeed_engine.core.tensors.types import (
     raw_bytes,
 )
 from recordfeed_engine.options.grouping import PackOptions
+from recordfeed_engine.order.lengths import greatest_length, separate_lengths
+from recordfeed_engine.order.reference_kernels import LENGTH
 from recordfeed_engine.stream import packing_kernels
 
-SEGMENT_NAMES = ("segment_ids", "positions")
+# Each record of a window is tried in every open row, so the work grows with the window's square.
+_LARGEST_WINDOW_OF_PAIRS = 1 << 14
 _NONE = np.empty(0, np.int64)
+
+
+class _Layout(NamedTuple):
+    """Rows of one length, with their segments. All features share one, unless `length` is a map."""
+
+    prefix: str  # of the names of its `segment_ids` and `positions`
+    length: int
+
+
+class Packer:
+    def __init__(
+        self, options: PackOptions, columns: Sequence[Column], renames: Sequence[Renames] = ()
+    ) -> None:
+        self._options = options
+        self.columns = [_as_tokens(column) for column in columns]
+        self.parser = ExampleParser(self.columns, renames)
+        nothing, _ = self.parser.parse(Records.of([]), lambda _: None)
+        empty = {name: _flat_values(name, feature) for name, feature in nothing.items()}
+        ragged = [column for column in self.columns if not column.is_fixed]
+        if not ragged:
+            raise _refusal("it needs features, with several values a record in at least one")
+        if options.max_segments and options.method != "best_fit":
+            raise _refusal('max_segments needs the method "best_fit"')
+
+        # A join's parts are numbered from 1, so their padding is always 0.
+        joins = {column.name + PART_SUFFIX: column for column in ragged if column.join}
+        padded = {name: values for name, values in empty.items() if name not in joins}
+        self._pad = _items("pad", options.pad, padded, "an output")
+        eos = {} if options.eos is None else options.eos
+        self._eos = _items("eos", eos, {c.name: empty[c.name] for c in ragged}, "a ragged output")
+        self._ended = [column for column in ragged if column.name in self._eos]
+        for name, column in joins.items():
+            if column.name in self._eos:
+                self._eos[name] = np.array([len(column.join)], np.uint8)
+
+        # The columns are put in an order that their names do not affect, since those may change.
+        ragged.sort(key=length_method)
+        self._layout_of: dict[str, int] = {}
+        if isinstance(options.length, int):
+            self._layouts = [_Layout("", options.length)]
+            with_eos = [column.name for column in ragged] if self._eos else []
+            self.lengths = Lengths(ragged, "equal", with_eos)
+        else:
+            lengths = options.length
+            _check_length_map(options, lengths, [column.name for column in ragged])
+            ragged.sort(key=lambda c: (length_method(c), lengths[c.name], c.name in self._eos))
+            self._layouts = [_Layout(f"{c.name}_", lengths[c.name]) for c in ragged]
+            self._layout_of = {
+                name: place for place, column in enumerate(ragged) for name in column.output_names
+            }
+            self.lengths = Lengths(ragged, "separate" if len(ragged) > 1 else "equal", self._eos)
+        # Scalars are repeated over the tokens of the feature whose name sorts first.
+        self._scalars_layout = self._layout_of.get(min(column.name for column in ragged), 0)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What of it decides the rows, for the cursor."""
+        options, lengths = self._options, [layout.length for layout in self._layouts]
+        settings: dict[str, Any] = {
+            "pack.length": lengths if len(lengths) > 1 else lengths[0],
+            "pack.method": options.method,
+            "features": ascii(self.lengths.keys),
+        }
+        if options.method == "best_fit":
+            settings |= {"pack.window": options.window, "pack.too_long": options.too_long}
+        if self._ended and len(lengths) > 1:
+            settings["pack.eos"] = [column.name in self._eos for column in self.lengths.columns]
+        elif self._ended:
+            settings["pack.eos"] = ascii(sorted({(each.is_list, each.key) for each in self._ended}))
+        if options.max_segments:
+            settings["pack.max_segments"] = options.max_segments
+        return settings
+
+    def feature_without_eos(self) -> str | None:
+        """A feature that must be given a value where another has its EOS, yet names none."""
+        if not self._eos or len(self._layouts) > 1:
+            return None
+        own_pads = self._options.pad if isinstance(self._options.pad, Mapping) else {}
+        names = (column.name for column in self.lengths.columns)
+        return next((name for name in names if name not in {*self._eos, *own_pads}), None)
+
+    def pack(
+        self, features: Features, pieces: Table, owners: Ints, splits: Ints, admit: Admit
+    ) -> Features:
+        """Row r is made of `pieces[splits[r] : splits[r + 1]]`.
+
+        `owners` gives each piece's record among the features, or -1 if it could not be parsed.
+        """
+        rows, packed = len(splits) - 1, dict[str, Feature]()
+
+        def allocate(name: str, length: int, dtype: np.dtype[np.generic]) -> Bytes:
+            admit(rows * length * dtype.itemsize)
+            packed[name] = out = np.empty((rows, length), dtype)
+            return raw_bytes(out)
+
+        plans = []
+        lengths = separate_lengths(pieces[:, LENGTH], len(self._layouts))
+        for layout, own_lengths in zip(self._layouts, lengths.T, strict=True):
+            own_pieces = pieces.copy()
+            own_pieces[:, LENGTH] = own_lengths
+            plans.append((own_pieces, owners, splits, layout.length))
+        for name, feature in features.items():
+            place = self._layout_of.get(name, self._scalars_layout)
+            values, starts, counts = _spans(feature)
+            pad = self._pad.get(name, np.zeros(values.itemsize, np.uint8))
+            out = allocate(name, self._layouts[place].length, values.dtype)
+            packing_kernels.fill_rows(
+                raw_bytes(values), starts, counts, *plans[place], self._eos.get(name, pad), pad, out
+            )
+        for (prefix, length), plan in zip(self._layouts, plans, strict=True):
+            segment_ids = allocate(f"{prefix}segment_ids", length, np.dtype(np.int32))
+            positions = allocate(f"{prefix}positions", length, np.dtype(np.int32))
+            packing_kernels.number_segments(*plan, segment_ids, positions)
+        return Features(packed)
+
+
+def segment_names(options: PackOptions) -> list[str]:
+    """The outputs that packing adds."""
+    prefixes = [""] if isinstance(options.length, int) else [f"{name}_" for name in options.length]
+    return [prefix + name for prefix in prefixes for name in ("segment_ids", "positions")]
 
 
 def _refusal(problem: str, feature: str | None = None) -> InvalidArgument:
@@ -37,6 +160,7 @@ def _as_tokens(column: Column) -> Column:
     """All of a record's values are its tokens, even where each record happens to have as many."""
     if column.row_lengths:
         raise _refusal(f"the feature {quoted(column.name)} has `row_lengths`", column.name)
+    column = column.with_raw_tokens()
     if column.width == 1:  # a shape such as [1] adds nothing
         default = None if column.default is None else column.default.reshape(())
         column = replace(column, shape=(), default=default)
@@ -48,60 +172,44 @@ def _as_tokens(column: Column) -> Column:
     return replace(column, kind="ragged", shape=shape, default=None, length=None)
 
 
-class Packer:
-    def __init__(self, options: PackOptions, columns: Sequence[Column]) -> None:
-        self._length = options.length
-        self.columns = [_as_tokens(column) for column in columns]
-        self.parser = ExampleParser(self.columns)
-        nothing, _ = self.parser.parse(Records.of([]), lambda _: None)
-        empty = {name: _flat_values(name, feature) for name, feature in nothing.items()}
-        tokens = {column.name: column for column in self.columns if not column.is_fixed}
-        if not tokens:
-            raise _refusal("it needs features, with several values a record in at least one")
-        self._pad = _items("pad", options.pad, empty, "an output")
-        self._eos = _items(
-            "eos",
-            {} if options.eos is None else options.eos,
-            {name: empty[name] for name in tokens},
-            "a ragged output",
-        )
-        keys = {name: (column.is_list, column.key) for name, column in tokens.items()}
-        self.lengths = Lengths(list(keys.values()), aligned=True, added=int(bool(self._eos)))
-        self.keys_with_eos = sorted({keys[name] for name in self._eos})
-
-    def pack(
-        self, features: Features, pieces: Table, owners: Ints, splits: Ints, admit: Admit
-    ) -> Features:
-        """`owners` gives each piece's record among the features, or -1."""
-        shape, packed = (len(splits) - 1, self._length), dict[str, Feature]()
-
-        def allocate(dtype: np.dtype[np.generic]) -> tuple[Array, Bytes]:
-            admit(shape[0] * shape[1] * dtype.itemsize)
-            return (out := np.empty(shape, dtype)), raw_bytes(out)
-
-        for name, feature in features.items():
-            values, starts, counts = _spans(feature)
-            pad = self._pad.get(name, np.zeros(values.itemsize, np.uint8))
-            packed[name], out = allocate(values.dtype)
-            plan = pieces, owners, splits, self._length
-            packing_kernels.fill_rows(
-                raw_bytes(values), starts, counts, *plan, self._eos.get(name, pad), pad, out
+def _check_length_map(options: PackOptions, lengths: Mapping[str, int], names: list[str]) -> None:
+    if options.method != "best_fit":
+        raise _refusal('a map of lengths needs the method "best_fit"')
+    for name in lengths:
+        if name not in names:
+            problem = (
+                f"length names {quoted(name)}, which is not a ragged output of {quoted(names)}"
             )
-        packed["segment_ids"], segment_ids = allocate(np.dtype(np.int32))
-        packed["positions"], positions = allocate(np.dtype(np.int32))
-        packing_kernels.number_segments(
-            pieces, owners, splits, self._length, segment_ids, positions
-        )
-        return Features(packed)
+            raise _refusal(problem, name)
+    most = greatest_length(len(names)) - 1  # so that a record which is too long can be told
+    for name in names:
+        if name not in lengths:
+            raise _refusal(f"length is a map, but gives none for the feature {quoted(name)}", name)
+        if lengths[name] > most:
+            raise _refusal(
+                f"with {len(names)} features, a length is at most {max(most, 0):,}", name
+            )
+    if len(names) > 1 and options.too_long == "split":
+        raise _refusal('too_long: "split" cannot go with several lengths; use truncate or skip')
+    if len(names) > 1 and options.window > _LARGEST_WINDOW_OF_PAIRS:
+        raise _refusal(f"with several lengths, window is at most {_LARGEST_WINDOW_OF_PAIRS:,}")
 
 
 def _flat_values(name: str, feature: Feature) -> Array:
     values = feature.values if isinstance(feature, Ragged | Padded) else feature
     if not isinstance(values, np.ndarray):
-        raise _refusal(f"the feature {quoted(name)} holds strings; leave it out, or hash it", name)
+        spec = '{"dtype": "string", "kind": "ragged", "decode": {"tokenizer": "tokenizer.json"}}'
+        problem = (
+            f"the feature {quoted(name)} holds strings; to pack it as text, give it the spec "
+            f"{spec}, with a tokenizer's file under ROOT; otherwise leave it out of features"
+        )
+        raise _refusal(problem, name)
     levels = len(feature.row_splits) if isinstance(feature, Ragged) else 1
     if levels > 1 or values.ndim != 1 + isinstance(feature, Padded):
-        problem = "has more than one number for each token, which is one stored value or step"
+        problem = (
+            "has more than one number for each token; of decoded arrays, only raw ones with the "
+            "shape [-1] can be packed"
+        )
         raise _refusal(f"the feature {quoted(name)} {problem}", name)
     return values
 
@@ -109,7 +217,7 @@ def _flat_values(name: str, feature: Feature) -> Array:
 def _items(
     field: str, given: Mapping[str, float] | float, outputs: Mapping[str, Array], kind: str
 ) -> dict[str, Bytes]:
-    """By output, the value as that output's own bytes."""
+    """Return the `eos` or `pad` of each output that has one, as bytes of that output's type."""
     items = {}
     by_name = given if isinstance(given, Mapping) else dict.fromkeys(outputs, given)
     for name, value in by_name.items():
@@ -126,7 +234,7 @@ def _items(
 
 
 def _spans(feature: Feature) -> tuple[Array, Ints, Ints]:
-    """The values, and where each record's start and how many they are; neither for a scalar."""
+    """Return the values, each record's start among them and its count. A scalar has neither."""
     if isinstance(feature, Ragged):
         splits = feature.row_splits[0].astype(np.int64, copy=False)
         return cast(Array, feature.values), splits, np.diff(splits)

@@ -2,7 +2,7 @@
 
 import hashlib
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -105,7 +105,7 @@ async def plan_stream(
         chosen = await _files(options, catalog)
         if options.file_pattern is not None:
             chosen[0], newer_codecs = await as_released(chosen[0], cursor, catalog)
-        contents = await _contents(options, chosen, catalog, doubts)
+        contents = await _contents(options, chosen, catalog, cursor and cursor.settings, doubts)
     check_added_names(options, contents.parser)
 
     settings = _settings(options, chosen) | contents.settings(options)
@@ -114,7 +114,10 @@ async def plan_stream(
     stored = cursors.read(cursor)  # before any index is built for it
 
     planned = [
-        await _source(each, chosen, contents, parts, catalog, deadline, doubts) for each in chosen
+        await _source(
+            each, chosen, contents, parts, catalog, deadline, doubts, options.keys_of(each.name)
+        )
+        for each in chosen
     ]
     course, start = _course(options, chosen, [epochs for _, epochs in planned], stored)
     sources = [plan for plan, _ in planned]
@@ -200,14 +203,20 @@ async def _snapshot(
 
 
 async def _contents(
-    options: StreamOptions, chosen: Sequence[Chosen], catalog: Catalog, doubts: Doubts
+    options: StreamOptions,
+    chosen: Sequence[Chosen],
+    catalog: Catalog,
+    resumed: Mapping[str, str] | None,
+    doubts: Doubts,
 ) -> Contents:
     choices = {each.name: each.choice for each in chosen}
     columns = options.parse or await catalog.columns(options, choices)
     stored: list[tuple[bool, bytes]] = []
     if (budget := options.batch_by_length) and not {*budget.by} <= {each.name for each in columns}:
         stored += (await catalog.merged_survey(choices)).stored_types()
-    return await catalog.resources.compute.run(contents_of, options, columns, stored)
+    return await catalog.resources.compute.run(
+        contents_of, options, columns, stored, resumed, doubts
+    )
 
 
 def _settings(options: StreamOptions, chosen: Sequence[Chosen]) -> dict[str, Any]:
@@ -234,6 +243,7 @@ async def _source(
     catalog: Catalog,
     deadline: float,
     doubts: Doubts,
+    keys: Mapping[str, str | None],
 ) -> tuple[SourcePlan, Epochs | None]:
     if not own.weight:
         return SourcePlan(own.name, own.shard), None
@@ -242,9 +252,8 @@ async def _source(
     alike = [each.choice.source for each in (own, *chosen) if where and each.choice.where is where]
     try:
         with _within(own.name):
-            selector = await catalog.selector(
-                where, contents.lengths, alike, doubts, contents.columns
-            )
+            lengths = contents.lengths and contents.lengths.for_source(keys)
+            selector = await catalog.selector(where, lengths, alike, doubts, contents.columns)
             for warning in await weak_shuffle_at_start(
                 own.shard, contents.columns, own.options, catalog.resources
             ):

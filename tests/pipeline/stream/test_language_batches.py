@@ -179,6 +179,8 @@ def test_every_record_comes_once_within_the_budget(client, corpus, shuffle):
 def test_inferred_features_pack_as_written_ones_do(server, client, corpus, features):
     options = {"pack": {"length": 333, "eos": {"tokens": EOS}}, "max_batches": 1, "batch_size": 5}
     [expected], _ = one_epoch(client, corpus, **options)
+    if "tokens" not in features:  # then `labels` come too
+        options["pack"]["pad"] = {"labels": -100}
     [batch], _ = one_epoch(client, corpus, features=features, **options)
     message = server.messages(file_pattern=corpus, features=features, **options)[0]
     for name, values in expected.items():
@@ -300,9 +302,13 @@ def test_an_empty_source_is_named(client, folder, shuffle, lack):
         ({"_source": {"dtype": "int64", "key": "id"}}, {"extras": ["source"]}, "_source"),
         ({"text": "string"}, {"pack": 9}, "text"),
         ({"pairs": RAGGED | {"shape": [2]}}, {"pack": 9}, "pairs"),
-        ({"raw": {"dtype": "string", "decode": {"raw": "uint16"}}}, {"pack": 9}, "raw"),
+        ({"raw": {"dtype": "string", "decode": {"tensor": "uint16"}}}, {"pack": 9}, "raw"),
         ({"nested": RAGGED | {"row_lengths": ["labels"]}}, {"pack": 9}, "nested"),
-        ({"raw": {"dtype": "string", "decode": {"raw": "uint8", "pad": True}}}, {"pack": 9}, "raw"),
+        (
+            {"raw": {"dtype": "string", "decode": {"raw": "uint8", "shape": [-1, 2]}}},
+            {"pack": 9},
+            "raw",
+        ),
         ({"face": {"dtype": "string", "decode": {"image": "rgb"}}}, {"pack": 9}, "face"),
         ({}, {"pack": {"length": 9, "eos": {"token": 1}}}, "token"),
         ({}, {"pack": {"length": 9, "eos": {"id": 1}}}, "id"),
@@ -311,7 +317,7 @@ def test_an_empty_source_is_named(client, folder, shuffle, lack):
         ({}, {"batch_by_length": {"by": "token", "max_tokens": 9}}, "token"),
         ({}, {"batch_by_length": {"by": "id", "max_tokens": 9}}, "id"),
         (
-            {"raw": {"dtype": "string", "decode": {"raw": "uint16", "pad": True}}},
+            {"raw": {"dtype": "string", "decode": {"tensor": "uint16", "pad": True}}},
             {"batch_by_length": {"by": "raw", "max_tokens": 9}},
             "raw",
         ),

@@ -28,7 +28,7 @@ from recordfeed_engine.core.tensors.tensor_proto import (
     shape_from_proto,
     tensor_from_proto,
 )
-from recordfeed_engine.core.tensors.types import Array, Shape, raw_bytes
+from recordfeed_engine.core.tensors.types import Array, Shape, raw_bytes, splits_of
 
 # With a spec's own shape and the batch's axes, these stay within numpy's 64.
 MOST_DIMENSIONS = 16
@@ -57,6 +57,16 @@ def decode_raw(spans: Spans, wanted: ArrayType, shapes: Table | None, admit: Adm
         arrays = (_view(spans[n], wanted.dtype, own) for n, own in enumerate(shapes.tolist()))
         return _padded(arrays, shapes, shape, wanted.dtype, admit)
     return Decoded(_view(spans.gathered(admit).data, wanted.dtype, (len(spans), *shape)))
+
+
+def decode_raw_tokens(spans: Spans, dtype: DType, admit: Admit) -> Decoded:
+    """Return the values of all the strings end to end, however many each one holds."""
+    counts, leftover = np.divmod(spans.sizes, dtype.numpy.itemsize)
+    if leftover.any():
+        raise BadValues(
+            leftover > 0, lambda at: f"has {spans.sizes[at]} bytes, which fill no {dtype.name}[-1]"
+        )
+    return Decoded(_view(spans.gathered(admit).data, dtype, (-1,)), splits=splits_of(counts))
 
 
 def decode_tensors(spans: Spans, wanted: ArrayType, admit: Admit) -> Decoded:

@@ -52,16 +52,17 @@ class Spans:
 
 @dataclass(slots=True)
 class Decoded:
-    """Each tensor has one row for each stored value."""
+    """Each tensor has one row for each stored value, unless `splits` is set."""
 
     values: Tensor
     extras: dict[str, Array] = field(default_factory=dict)  # by the suffix of the output's name
     # Marks the values that were decoded although they are damaged, and says what is wrong.
     damaged: BadValues | None = None
+    splits: Ints | None = None  # where each string's tokens begin, if strings became tokens
 
 
 def typical(rows: Array) -> int:
-    """The first row of the commonest kind, so that an odd one is blamed wherever it stands."""
+    """Return the index of the commonest row, so that an odd one is blamed wherever it stands."""
     if (rows == rows[0]).all():
         return 0
     _, firsts, counts = np.unique(rows, axis=0, return_index=True, return_counts=True)

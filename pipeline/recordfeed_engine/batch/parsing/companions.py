@@ -24,8 +24,19 @@ def nested_splits(rows: Rows) -> tuple[Ints, ...]:
 
 
 def stored_shapes(rows: Rows, conversion: Conversion, owners: Ints) -> Table:
-    """A record holds its arrays' shapes end to end. `owners` gives each array's record."""
-    stored = rows.companions[-1]
+    """Return the shape of each raw array. `owners` gives each array's record."""
+    stored = rows.companions[len(rows.column.row_lengths) :]
+    if len(stored) > 1:  # each key holds one dimension
+        return np.hstack([_stored_sizes(rows, each, owners, 1) for each in stored])
+    declared = conversion.raw.shape if conversion.raw else None
+    return _stored_sizes(rows, stored[0], owners, None if declared is None else len(declared))
+
+
+def _stored_sizes(rows: Rows, stored: Rows, owners: Ints, rank: int | None) -> Table:
+    """Read `rank` sizes for each array, which a record holds end to end under one key.
+
+    If the rank is not given, it is the one that most records in the batch have.
+    """
     outer, *inner = stored.splits
     starts = inner[0][outer] if inner else outer
     sizes = np.diff(starts)
@@ -33,11 +44,9 @@ def stored_shapes(rows: Rows, conversion: Conversion, owners: Ints) -> Table:
         arrays = rows.uncut * rows.column.width
     else:
         arrays = np.bincount(owners, minlength=len(sizes))
-    rank = 1
-    if conversion.raw and conversion.raw.shape is not None:
-        rank = len(conversion.raw.shape)
-    elif len(ranks := sizes[arrays > 0] // arrays[arrays > 0]):
-        rank = min(max(int(ranks[typical(ranks)]), 1), MOST_DIMENSIONS)
+    if rank is None:
+        ranks = sizes[arrays > 0] // arrays[arrays > 0]
+        rank = min(max(int(ranks[typical(ranks)]), 1), MOST_DIMENSIONS) if len(ranks) else 1
     _expect(rows, rank * arrays, "sizes", stored, starts)
     within = np.arange(len(owners)) - np.searchsorted(owners, owners)
     shapes: Table = stored.items[(starts[owners] + rank * within)[:, None] + np.arange(rank)]
@@ -45,7 +54,7 @@ def stored_shapes(rows: Rows, conversion: Conversion, owners: Ints) -> Table:
 
 
 def _expect(rows: Rows, needed: Ints, what: str, companion: Rows, splits: Ints) -> None:
-    """Blames the records that do not hold as many things as are needed."""
+    """Blame the records that do not hold the `needed` number of `what` under the companion."""
     found = np.diff(splits)
     if (wrong := found != needed).any():
         key = key_text(companion.column.key)

@@ -3,15 +3,16 @@
 import difflib
 import json
 from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from recordfeed_engine.batch.parsing.columns import Column
+from recordfeed_engine.batch.parsing.columns import Column, Renames
 from recordfeed_engine.batch.parsing.index import entries_of, read_message
 from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.core.native.jit import Ints
-from recordfeed_engine.core.tensors.records import Unparsable
+from recordfeed_engine.core.tensors.records import Records, Unparsable
 from recordfeed_engine.core.tensors.types import Array
 
 DTYPE_OF_KIND = {"bytes_list": "string", "float_list": "float32", "int64_list": "int64"}
@@ -30,7 +31,7 @@ def misfit(column: Column, problem: str) -> InvalidArgument:
 
 
 def blamed(column: Column, where: Array, owners: Ints, why: Callable[[int], str]) -> Unparsable:
-    """Blames each record for the first of its things that `where` marks."""
+    """Blame each record for its first value that `where` marks. `owners` has values' records."""
     wrong = np.flatnonzero(where)
     records, firsts = np.unique(owners[wrong], return_index=True)
     faults = zip(records.tolist(), wrong[firsts].tolist(), strict=True)
@@ -38,24 +39,34 @@ def blamed(column: Column, where: Array, owners: Ints, why: Callable[[int], str]
 
 
 class Explainer:
-    """For one batch. A key that none of its records has, in `absent`, may be misspelt."""
+    """Explains the faults of one batch. `absent` has the keys that none of its records has."""
 
-    def __init__(self, columns: Sequence[Column], absent: Container[tuple[bool, bytes]]) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        absent: Container[tuple[bool, bytes]],
+        renames: Sequence[Renames],
+    ) -> None:
         self._columns = columns
         self._absent = absent
-        self._hints: dict[tuple[bool, bytes], str | None] = {}  # which are slow to find
+        self._renames = renames
+        self._hints: dict[tuple[bool, bytes], str | None] = {}  # kept, since they are slow to find
 
-    def explain(self, message: Any, record: bytes) -> InvalidArgument:
-        """The first column's objection to the message, which was read from `record`."""
-        sections = [entries_of(message, False), {}]
-        if any(column.is_list for column in self._columns):
-            sections[True] = entries_of(message, True)
+    def explain(self, records: Records, index: int) -> InvalidArgument:
+        """Return the first column's objection to this record, which protobuf can read."""
+        lists = any(column.is_list for column in self._columns)
+        message = read_message(records[index], lists)
+        sections = [entries_of(message, False), entries_of(message, True) if lists else {}]
+        source = 0 if records.sources is None else records.sources[index]
+        renames = self._renames[source] if self._renames else {}
         for column in self._columns:
-            if (stored := sections[column.is_list].get(column.key)) is not None:
-                if fault := _objection(column, stored):
+            key = renames.get(column.key, column.key)
+            own = column if key is None or key == column.key else replace(column, key=key)
+            if key is not None and (stored := sections[column.is_list].get(key)) is not None:
+                if fault := _objection(own, stored):
                     return fault
             elif column.kind == "dense" and column.default is None:
-                return self._missing(column, record)
+                return self._missing(own, records[index])
         raise AssertionError("the kernels refused a record that fits")
 
     def _missing(self, column: Column, record: bytes) -> InvalidArgument:

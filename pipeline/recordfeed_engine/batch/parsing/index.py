@@ -1,14 +1,15 @@
 """Locates wanted keys in records, and has protobuf rewrite the records that are unusual."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from recordfeed_engine.batch.parsing import index_kernels
+from recordfeed_engine.batch.parsing.columns import Renames
 from recordfeed_engine.batch.parsing.protobuf_kernels import MISSING
-from recordfeed_engine.core.errors import DataLoss
+from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors import protobuf_messages
 from recordfeed_engine.core.tensors.records import Admit, Records
@@ -18,44 +19,109 @@ _ROOMY_UP_TO = 1 << 13
 
 
 class KeyIndex:
-    """Keys are (is a feature list, name). Each gets a column of cells, in the order given."""
+    """Finds keys in records. A key is (whether it is a feature list, its name).
 
-    def __init__(self, keys: Iterable[tuple[bool, bytes]], lists: bool) -> None:
+    The result is a table of cells, with a row for each record and a column for each key, in the
+    order given. A cell says where the key's value lies in the record's bytes, or is MISSING.
+    """
+
+    def __init__(
+        self, keys: Iterable[tuple[bool, bytes]], lists: bool, renames: Sequence[Renames] = ()
+    ) -> None:
+        """`renames` has an entry for each source that `Records.sources` may name."""
         self.columns = {key: column for column, key in enumerate(dict.fromkeys(keys))}
         self.lists = lists
-        wanted = max(
-            min(_BUCKETS_PER_KEY * len(self.columns), _ROOMY_UP_TO), 2 * len(self.columns), 1
-        )
+        by_source = [
+            [(is_list, own.get(name, name)) for is_list, name in self.columns] for own in renames
+        ]
+        # The kernel looks for the stream's keys and for every source's.
+        stored = dict(self.columns)
+        for is_list, name in (key for own in by_source for key in own):
+            if name is not None:
+                stored.setdefault((is_list, name), len(stored))
+        self._width, self._columns_by_source = len(stored), None
+        if any(own != list(self.columns) for own in by_source):
+            self._width += 1  # a last column, always MISSING, for the keys that a source lacks
+            self._columns_by_source = np.array(
+                [
+                    [
+                        len(stored) if name is None else stored[is_list, name]
+                        for is_list, name in own
+                    ]
+                    for own in by_source
+                ]
+            )
+        wanted = max(min(_BUCKETS_PER_KEY * len(stored), _ROOMY_UP_TO), 2 * len(stored), 1)
         size = 1 << (wanted - 1).bit_length()
         self._buckets = np.full((size, index_kernels.BUCKET_COLUMNS), MISSING, np.int64)
-        self._texts = Records.of([name for _, name in self.columns])
-        is_list = np.array([is_list for is_list, _ in self.columns], np.int64)
-        index_kernels.insert_keys(self._buckets, self._texts.data, self._texts.bounds, is_list)
+        self._texts = Records.of([name for _, name in stored])
+        are_lists = np.array([is_list for is_list, _ in stored], np.int64)
+        index_kernels.insert_keys(self._buckets, self._texts.data, self._texts.bounds, are_lists)
 
     def locate(self, records: Records, admit: Admit) -> tuple[Table, Ints, int]:
-        """The cells, each record's note, and how many of the notes are BAD."""
-        admit(8 * len(records) * len(self.columns))
-        cells = np.empty((len(records), len(self.columns)), np.int64)
+        """Return the cells, each record's note (see the kernel), and how many notes are BAD."""
+        admit(8 * len(records) * self._width)
+        cells = np.empty((len(records), self._width), np.int64)
         notes = np.empty(len(records), np.int64)
         bad = index_kernels.index_records(
             records.data, records.bounds, self._buckets, self._texts.data, self.lists, cells, notes
         )
+        if self._columns_by_source is not None:
+            columns = self._columns_by_source[[0] if records.sources is None else records.sources]
+            cells = np.ascontiguousarray(np.take_along_axis(cells, columns, axis=1))
         return cells, notes, bad
 
 
-def read_message(record: bytes, lists: bool) -> Any | None:
-    """Protobuf's reading, less unknown fields; None if the record is malformed.
+def in_canonical_form(
+    records: Records, unusual: Iterable[int], lists: bool, examples_only: bool = True
+) -> tuple[Records, dict[int, Error]]:
+    """Have protobuf rewrite the unusual records in the one form that the kernels always accept.
 
-    Serialized again, it is in the one form that the kernels always accept.
+    A record that it cannot read is left empty, and its fault is returned. With `examples_only`,
+    so is a record that holds another type of message.
     """
+    replacements, faults = {}, dict[int, Error]()
+    for index in sorted(unusual):
+        record = records[index]
+        if (message := read_message(record, lists)) is None:
+            faults[index] = malformed(lists)
+        elif examples_only and not _has_values(message) and read_example(record) is None:
+            faults[index] = InvalidArgument(
+                "it is not an Example or a SequenceExample, but another type of message, such as "
+                "a ranking list; stream these files without features to get their bytes"
+            )
+        replacements[index] = (
+            b"" if message is None or index in faults else message.SerializeToString()
+        )
+    return records.replacing(replacements), faults
+
+
+def read_message(record: bytes, lists: bool) -> Any | None:
+    """Return protobuf's reading without unknown fields, or None if the record is malformed."""
+    kind = protobuf_messages.SequenceExample if lists else protobuf_messages.Example
     try:
-        message = (
-            protobuf_messages.SequenceExample if lists else protobuf_messages.Example
-        ).FromString(record)
+        message = kind.FromString(record)
     except DecodeError:
         return None
     message.DiscardUnknownFields()
     return message
+
+
+def read_example(record: bytes) -> Any | None:
+    """Read an Example or a SequenceExample as the latter. Return None for anything else.
+
+    Another type of message often reads as an Example that has lost all of its content.
+    """
+    if (message := read_message(record, lists=True)) is None:
+        return None
+    return message if _has_values(message) or message.ByteSize() == len(record) else None
+
+
+def _has_values(message: Any) -> bool:
+    if any(entry.value.WhichOneof("kind") for entry in message.features.entries):
+        return True
+    lists = message.feature_lists.entries if hasattr(message, "feature_lists") else ()
+    return any(step.WhichOneof("kind") for entry in lists for step in entry.value.steps)
 
 
 def malformed(lists: bool) -> DataLoss:

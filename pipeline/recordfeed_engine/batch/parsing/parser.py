@@ -1,38 +1,43 @@
-"""The one parser, for streams and for /v1/parse."""
+"""Parses Examples and SequenceExamples into batches, for streams and for /v1/parse."""
 
 from collections.abc import Sequence
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from recordfeed_engine.batch.parsing import column_kernels
-from recordfeed_engine.batch.parsing.columns import KIND_TAGS, Column
+from recordfeed_engine.batch.parsing.columns import KIND_TAGS, Column, Renames
 from recordfeed_engine.batch.parsing.explain import Explainer
 from recordfeed_engine.batch.parsing.finishing import Finisher
-from recordfeed_engine.batch.parsing.index import KeyIndex, malformed, read_message
+from recordfeed_engine.batch.parsing.index import KeyIndex, in_canonical_form
 from recordfeed_engine.batch.parsing.protobuf_kernels import BAD, MISSING
 from recordfeed_engine.batch.parsing.reader import ColumnReader, Fillers, Rows
 from recordfeed_engine.core.errors import Error
-from recordfeed_engine.core.native.jit import Table
+from recordfeed_engine.core.native.jit import Bytes, Table
 from recordfeed_engine.core.tensors.dtypes import FLOAT32, INT64, STRING
 from recordfeed_engine.core.tensors.records import Admit, Records, Unparsable
 from recordfeed_engine.core.tensors.types import Features, Slab, SlabLayout
 
 
-class _Suspects(Exception):
-    """Records that the kernels did not accept: unusual, malformed, or unlike their specs."""
+class _Reading(NamedTuple):
+    """What the kernels made of a batch."""
 
-    def __init__(self, indexes: set[int], absent: set[tuple[bool, bytes]]) -> None:
-        self.indexes = indexes
-        self.absent = absent  # the keys that no record has, in a form that was accepted
+    cells: Table  # where each record holds each key
+    fixed: Bytes  # the values of all the fixed columns
+    rows: list[list[Rows]]  # for each column outside the slabs, one for each of its parts
+    suspects: set[int]  # records that are unusual, malformed, or unlike their specs
 
 
 class ExampleParser:
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = [each for column in columns for each in (column, *column.companions)]
+    def __init__(self, columns: Sequence[Column], renames: Sequence[Renames] = ()) -> None:
+        """`renames` has an entry for each source of a mix, if they store keys differently."""
+        self._columns = [each for column in columns for each in (*column.parts, *column.companions)]
         self._names = tuple(name for column in columns for name in column.output_names)
-        lists = any(column.is_list for column in columns)
-        self._index = KeyIndex(((column.is_list, column.key) for column in self._columns), lists)
+        self._renames = renames
+        self._examples_only = any(column.examples_only for column in columns)
+        keys = [(column.is_list, column.key) for column in self._columns]
+        self._index = KeyIndex(keys, any(column.is_list for column in columns), renames)
         self._fillers = Fillers(self._columns)
 
         # All fixed columns are read by one call into one array, 8-byte items first. Those that
@@ -68,38 +73,34 @@ class ExampleParser:
         self._loose = [column for column in columns if column.name not in in_slabs]
 
     def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
-        rewritten: dict[int, bytes] = {}  # each as it was stored
-        while True:
-            spent = _Spending(admit)
-            try:
-                return self._read(records, spent), len(records)
-            except _Suspects as suspects:
-                admit(-spent.total)
-                records = self._rewrite(records, suspects, rewritten)
-            except Unparsable:
-                admit(-spent.total)  # the caller may try again without those records
-                raise
+        spent = _Refundable(admit)
+        try:
+            return self._finish(*self._read_or_explain(records, spent), spent), len(records)
+        except Unparsable:
+            spent.refund()  # the caller may try again without those records
+            raise
 
-    def _rewrite(
-        self, records: Records, suspects: _Suspects, rewritten: dict[int, bytes]
-    ) -> Records:
-        """Put suspects in canonical form. One that is still suspect after that is at fault."""
-        faults: dict[int, Error] = {}
-        replacements, explainer = {}, Explainer(self._columns, suspects.absent)
-        for index in sorted(suspects.indexes):
-            if (message := read_message(records[index], self._index.lists)) is None:
-                faults[index] = malformed(self._index.lists)
-            elif index in rewritten:
-                faults[index] = explainer.explain(message, rewritten[index])
-            else:
-                replacements[index] = message.SerializeToString()
-        # Go again while any record's verdict is open, so that the earliest fault is known.
-        if not replacements:
+    def _read_or_explain(self, stored: Records, spent: "_Refundable") -> tuple[Records, _Reading]:
+        """Put suspects in canonical form. A record that is still suspect after that is at fault."""
+        records, rewritten, faults = stored, set[int](), dict[int, Error]()
+        reading = self._read(records, spent)
+        while unusual := reading.suspects - rewritten:
+            spent.refund()
+            rewritten |= unusual
+            records, unreadable = in_canonical_form(
+                records, unusual, self._index.lists, self._examples_only
+            )
+            faults |= unreadable
+            reading = self._read(records, spent)
+        if misfits := reading.suspects - faults.keys():
+            absent = set(compress(self._index.columns, reading.cells.max(axis=0) < 0))
+            explainer = Explainer(self._columns, absent, self._renames)
+            faults |= {index: explainer.explain(stored, index) for index in sorted(misfits)}
+        if faults:
             raise Unparsable(faults)
-        rewritten.update((index, records[index]) for index in replacements)
-        return records.replacing(replacements)
+        return records, reading
 
-    def _read(self, records: Records, admit: Admit) -> Features:
+    def _read(self, records: Records, admit: Admit) -> _Reading:
         count = len(records)
         cells, notes, unusual = self._index.locate(records, admit)
         reader = ColumnReader(records, self._fillers, admit)
@@ -113,43 +114,48 @@ class ExampleParser:
         ):
             reader.suspect((cells == BAD).any(axis=1))
 
-        pending = []
+        def variable(column: Column) -> Rows:
+            key = self._index.columns[column.is_list, column.key]
+            return reader.variable(column, cells[:, key].copy())
+
+        rows = []
         for column in self._loose:
             if column.is_fixed:
-                rows = reader.fixed(column, fixed[count * self._fixed_starts[column.name] :])
+                parts = [reader.fixed(column, fixed[count * self._fixed_starts[column.name] :])]
             else:
-                rows = self._variable(reader, column, cells)
+                parts = list(map(variable, column.parts))
             if column.companions:
-                rows.companions = tuple(self._variable(reader, c, cells) for c in column.companions)
-            pending.append(rows)
-        if reader.suspects:
-            absent = set(compress(self._index.columns, cells.max(axis=0) < 0))
-            raise _Suspects(reader.suspects, absent)
-        finisher = Finisher(records, self._fillers.texts, admit)
-        for rows in pending:
-            finisher.add(rows)
-        slabs = [
-            Slab(
-                layout,
-                count,
-                np.frombuffer(fixed, layout.dtype.numpy, count * layout.width, count * start),
-            )
-            for layout, start in self._slabs
-        ]
-        return Features(finisher.outputs, slabs, self._names)
+                parts[0].companions = tuple(map(variable, column.companions))
+            rows.append(parts)
+        return _Reading(cells, fixed, rows, reader.suspects)
 
-    def _variable(self, reader: ColumnReader, column: Column, cells: Table) -> Rows:
-        key = self._index.columns[column.is_list, column.key]
-        return reader.variable(column, cells[:, key].copy())
+    def _finish(self, records: Records, reading: _Reading, admit: Admit) -> Features:
+        count, finisher = len(records), Finisher(records, self._fillers.texts, admit)
+        for column, parts in zip(self._loose, reading.rows, strict=True):
+            if column.is_assembled:
+                finisher.assemble(column, parts)
+            else:
+                finisher.add(parts[0])
+        slabs = []
+        for layout, start in self._slabs:
+            dtype = layout.dtype.numpy
+            values = np.frombuffer(reading.fixed, dtype, count * layout.width, count * start)
+            slabs.append(Slab(layout, count, values))
+        features = Features(finisher.outputs, slabs, self._names)
+        features.damaged = finisher.damaged
+        return features
 
 
-class _Spending:
-    """Remembers what one attempt was admitted, so that it can be given back."""
+class _Refundable:
+    """Remembers the bytes that one attempt was admitted, so that they can be given back."""
 
     def __init__(self, admit: Admit) -> None:
         self._admit = admit
-        self.total = 0
+        self._total = 0
 
     def __call__(self, size: int) -> None:
         self._admit(size)
-        self.total += size
+        self._total += size
+
+    def refund(self) -> None:
+        self(-self._total)

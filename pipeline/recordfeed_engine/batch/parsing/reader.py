@@ -51,11 +51,11 @@ class Rows:
     leading: Shape  # the dimensions before the column's own shape
     splits: tuple[Ints, ...] = ()  # outermost first, if the rows lie end to end
     lengths: Ints | None = None  # if they are padded
-    uncut: Ints | None = None  # and those lengths as stored
+    uncut: Ints | None = None  # those lengths before `length` cut them
     companions: tuple["Rows", ...] = ()
 
     def owners(self, chosen: Ints | None) -> Ints:
-        """The record of each of these items, or of all."""
+        """Return the record that each chosen item belongs to. None chooses all the items."""
         items = np.arange(self.items.size) if chosen is None else chosen
         return owners_of(items // (self.column.width * math.prod(self.leading[1:])), self.splits)
 
@@ -114,8 +114,7 @@ class ColumnReader:
 
     def _padded(self, column: Column, splits: Ints) -> tuple[Rows, Bytes]:
         lengths = splits[1:] - splits[:-1]
-        longest = -(-int(lengths.max(initial=0)) // column.multiple) * column.multiple
-        length = longest if column.length is None else column.length
+        length = column.padded_length(lengths)
         rows, out = self._allocate(column, (self._count, length))
         rows.lengths, rows.uncut = np.minimum(lengths, length), lengths
         return rows, out
