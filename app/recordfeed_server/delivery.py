@@ -5,7 +5,10 @@ from contextlib import closing
 from itertools import chain
 from typing import TypeAlias
 
+from starlette.requests import HTTPConnection
+
 from recordfeed_engine.batch.messages.base import Format, Piece
+from recordfeed_engine.batch.messages.formats import format_named
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.engine import Engine
@@ -15,6 +18,11 @@ from recordfeed_engine.stream.stream import Batch
 Message: TypeAlias = list[Piece]
 Sink: TypeAlias = Callable[[list[Message], Sequence[Batch]], Awaitable[None]]
 """Takes messages, and the batches that they are, if any. Returns once their bytes have left."""
+
+
+def encoding_for(connection: HTTPConnection, name: str) -> Format:
+    """A header asks for the compact form, since a server that lacks it then just ignores that."""
+    return format_named(name, compact=connection.headers.get("recordfeed-compact") == "1")
 
 
 def error_message(encoding: Format, error: Error) -> Message:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from recordfeed._arrays import Array
 from recordfeed._batch import Batch
+from recordfeed._core.buffers import Buffers
 from recordfeed._core.position import interrupted
 from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Head, Pause, Plan, Progress, ReadRest, Request, T, Write
 from recordfeed._errors import Warning, missing_extra
 from recordfeed._notices import ProgressLine, warn_once
-from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers, as_utf8
+from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, as_utf8
 
 try:
     import anyio

@@ -14,12 +14,13 @@ from urllib.parse import urlsplit
 
 from recordfeed._arrays import Array
 from recordfeed._batch import Batch
+from recordfeed._core.buffers import Buffers
 from recordfeed._core.position import interrupted
 from recordfeed._core.servers import Servers
 from recordfeed._core.steps import Event, Head, Pause, Plan, Progress, ReadRest, Request, T, Write
 from recordfeed._errors import Warning
 from recordfeed._notices import ProgressLine, warn_once
-from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, Buffers, as_utf8
+from recordfeed._sockets import CONNECT_SECONDS, SOCKET_OPTIONS, as_utf8
 
 _LINKS: "weakref.WeakSet[Link]" = weakref.WeakSet()
 _READ_AHEAD_BYTES = 1 << 16

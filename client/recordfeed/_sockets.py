@@ -1,14 +1,7 @@
-"""What both links know of connections, and the memory that messages are received into."""
+"""What both links know of connections."""
 
 import socket
-import weakref
-from collections import deque
 from collections.abc import Mapping
-
-import numpy as np
-
-from recordfeed._arrays import Array
-from recordfeed._errors import Error
 
 CONNECT_SECONDS = 3
 # A server whose machine has vanished is noticed in about half a minute.
@@ -19,30 +12,7 @@ SOCKET_OPTIONS = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
     if hasattr(socket, name)
 ]
 
-_LONGEST_MESSAGE = 1 << 36
-_REUSED_FROM, _SPARE_BUFFERS = 1 << 17, 8
-
 
 def as_utf8(headers: Mapping[str, str]) -> dict[str, bytes]:
     """As curl sends a token such as "clé". The HTTP libraries would use Latin-1 or ASCII."""
     return {name: value.encode() for name, value in headers.items()}
-
-
-class Buffers:
-    """Reuses a message's memory once no array refers to it, since fresh pages must be zeroed."""
-
-    def __init__(self) -> None:
-        self._spare: deque[Array] = deque(maxlen=_SPARE_BUFFERS)
-
-    def take(self, size: int) -> Array:
-        if size < _REUSED_FROM:
-            return np.empty(size, np.uint8)
-        if size > _LONGEST_MESSAGE:
-            raise Error("the answer is not a recordfeed stream")
-        memory = self._spare.pop() if self._spare else None
-        if memory is None or not size <= len(memory) <= 2 * size:
-            memory = np.empty(size + size // 4, np.uint8)
-        # Through a memoryview, so that every later view keeps `message` alive, not `memory`.
-        message = np.frombuffer(memory.data, np.uint8, size)
-        weakref.finalize(message, self._spare.append, memory).atexit = False
-        return message

@@ -6,11 +6,10 @@ from functools import partial
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from recordfeed_engine.batch.messages.formats import FORMATS
 from recordfeed_engine.core.errors import InvalidArgument
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.stream import Batch
-from recordfeed_server.delivery import Message, deliver, error_message
+from recordfeed_server.delivery import Message, deliver, encoding_for, error_message
 from recordfeed_server.pace import PACE_HEADER, Paces, paces_of
 from recordfeed_server.requests import engine_of, read_options
 from recordfeed_server.schemas import body_of, query_of
@@ -58,7 +57,7 @@ async def batches(request: Request) -> Response:
             "have the proxy pass on the Upgrade and Connection headers, or use HTTP"
         )
     options = await read_options(StreamOptions, request)
-    encoding = FORMATS[options.format]()
+    encoding = encoding_for(request, options.format)
 
     pace_key = Paces.new_key()
     opened = partial(paces_of(request).expect, pace_key)

@@ -8,14 +8,13 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
-from recordfeed_engine.batch.messages.formats import FORMATS
 from recordfeed_engine.core.errors import InvalidArgument
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.options.base import Count, Options, Text
 from recordfeed_engine.options.queue import QueueOptions
 from recordfeed_engine.options.stream import Format
 from recordfeed_engine.stream.stream import Batch
-from recordfeed_server.delivery import messages_of, rendered
+from recordfeed_server.delivery import encoding_for, messages_of, rendered
 from recordfeed_server.pace import paces_of
 from recordfeed_server.request_memory import memory_of
 from recordfeed_server.requests import (
@@ -94,7 +93,7 @@ async def next_batch(name: str, request: Request) -> Response:
             message = "ack needs a consumer, and the index of a batch that was handed out"
             raise InvalidArgument(message, option="ack")
         named.acknowledge(options.ack)
-    encoding = FORMATS[options.format or named.options.format]()
+    encoding = encoding_for(request, options.format or named.options.format)
 
     async def take(holder: Hashable, seconds: float) -> Batch | None:
         taking = named.take(holder, seconds, _PATIENCE_SECONDS, again=True)

@@ -11,8 +11,6 @@ from fastapi import APIRouter, WebSocket
 from starlette.requests import ClientDisconnect
 from starlette.websockets import WebSocketDisconnect
 
-from recordfeed_engine.batch.messages.base import Format
-from recordfeed_engine.batch.messages.formats import FORMATS
 from recordfeed_engine.core.errors import Error, InvalidArgument, reportable
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.tasks import Signal
@@ -22,7 +20,14 @@ from recordfeed_engine.options.stream import Format as FormatName
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.named import NamedStream
 from recordfeed_engine.stream.stream import Batch
-from recordfeed_server.delivery import Message, deliver, error_message, messages_of, rendered
+from recordfeed_server.delivery import (
+    Message,
+    deliver,
+    encoding_for,
+    error_message,
+    messages_of,
+    rendered,
+)
 from recordfeed_server.pace import PACE_HEADER, Paces, paces_of
 from recordfeed_server.request_memory import memory_of
 from recordfeed_server.requests import engine_of, json_from, require_primary, validated, watched
@@ -52,7 +57,7 @@ class _Conversation:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._engine = engine_of(socket)
-        self._encoding = FORMATS["json"]()
+        self._encoding = encoding_for(socket, "json")
         self._window: int | None = None
         self._unacknowledged: deque[int] = deque()
         self._acknowledged = Signal()
@@ -77,7 +82,7 @@ class _Conversation:
         if waiting.cancelled_caught:
             raise InvalidArgument(f"no options came within {_SECONDS_FOR_OPTIONS} seconds")
         given = await json_from(self._socket, text, len(text))
-        self._encoding = _format_of(given, self._engine)
+        self._encoding = encoding_for(self._socket, _format_of(given, self._engine))
         if isinstance(given, dict) and "stream" in given:
             return await validated(_Join, given, self._socket)
         return await validated(_OwnStream, given, self._socket)
@@ -157,14 +162,14 @@ class _Conversation:
             self._acknowledged.notify()
 
 
-def _format_of(given: Any, engine: Engine) -> Format:
+def _format_of(given: Any, engine: Engine) -> str:
     """Read on its own, so that an error in the other options comes in the format asked for."""
     if not isinstance(given, dict):
-        return FORMATS["json"]()
+        return "json"
     own = {name: given.get(name) for name in ("format", "bindings")}
     name = _Join.read(own | {"stream": ""}, engine.limits).format
     named = engine.named.by_name.get(str(given.get("stream")))
-    return FORMATS[name or (named.options.format if named else "json")]()
+    return name or (named.options.format if named else "json")
 
 
 @router.websocket("/v1/batches")

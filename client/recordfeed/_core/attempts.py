@@ -20,7 +20,11 @@ _FULL_SECONDS = 10  # a request that has never had room may be one that cannot f
 _STALLED_INDEX_SECONDS = 30  # the least that an index may take over one large file
 _FIRST_PAUSE, _LONGEST_PAUSE, _INDEX_PAUSE = 0.05, 2, 0.25
 _LONGEST_RETRY_AFTER = 60
-_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept-Encoding": "identity",
+    "Recordfeed-Compact": "1",
+}
 
 
 class Attempts:

@@ -1,4 +1,4 @@
-"""Reads a safetensors message. Its numeric arrays are views of the bytes that were received."""
+"""Reads a safetensors message. Arrays that were sent as they are stay views of its bytes."""
 
 import io
 import json
@@ -11,6 +11,7 @@ import numpy as np
 
 from recordfeed._arrays import Array
 from recordfeed._batch import Batch
+from recordfeed._core.compact import Restorer
 from recordfeed._errors import Error
 from recordfeed._parts import Padded, Ragged, Sparse
 
@@ -27,8 +28,12 @@ _read_json = json.JSONDecoder().raw_decode
 _Builder: TypeAlias = Callable[[Mapping[str, Array]], Any]
 
 
-_Run: TypeAlias = tuple[list[str], list[int], np.dtype[Any], int]
-"""Names, shape, type and start of tensors that are alike and lie end to end: one array's rows."""
+_Restore: TypeAlias = Mapping[str, Any]
+"""What a header says of a tensor that came in the compact form."""
+
+_Run: TypeAlias = tuple[list[str], list[int], np.dtype[Any], int, _Restore | None]
+"""Tensors that are alike and lie end to end, so that they are one array's rows: their names, shape,
+type and start, and how to widen them."""
 
 
 class Decoder:
@@ -37,8 +42,10 @@ class Decoder:
     def __init__(self) -> None:
         self._tail: bytes | None = None
         self._runs: list[_Run] = []
+        self._by_segment: dict[str, _Restore] = {}
+        self._restorer = Restorer()
         self._layout = ""
-        self._widened: list[str] = []
+        self._bfloat16: list[str] = []
         self._blank: dict[str, Any] = {}  # gives a batch its order
         self._builders: dict[str, _Builder] = {}  # for each feature that is not just a tensor
         self.warnings: str | None = None
@@ -77,14 +84,32 @@ class Decoder:
         return batch
 
     def _add_tensors(self, arrays: dict[str, Any], message: Array, body: int) -> None:
-        for names, shape, dtype, start in self._runs:
-            if len(names) == 1:
-                arrays[names[0]] = np.ndarray(shape, dtype, message, body + start)
+        for names, shape, dtype, start, restore in self._runs:
+            is_single = len(names) == 1
+            array: Array = np.ndarray(
+                shape if is_single else (len(names), *shape), dtype, message, body + start
+            )
+            if restore:
+                wide, offset = _DTYPES[restore["dtype"]], restore.get("offset", 0)
+                array = self._restorer.widened(names[0], array, wide, offset)
+            if is_single:
+                arrays[names[0]] = array
             else:
-                rows: Array = np.ndarray((len(names), *shape), dtype, message, body + start)
-                arrays.update(zip(names, rows, strict=False))  # a check would cost an exception
-        for name in self._widened:  # numpy has no bfloat16; float32 holds each value exactly
+                arrays.update(zip(names, array, strict=False))  # a check would cost an exception
+        if self._by_segment:
+            self._spread_over_tokens(arrays)
+        for name in self._bfloat16:  # numpy has no bfloat16; float32 holds each value exactly
             arrays[name] = np.asarray(arrays[name].astype(np.uint32) << 16).view(np.float32)
+
+    def _spread_over_tokens(self, arrays: dict[str, Any]) -> None:
+        used_lengths = set()
+        for name, restore in self._by_segment.items():
+            spread = self._restorer.repeated if "repeat" in restore else self._restorer.counted
+            used_lengths.add(lengths := restore.get("repeat") or restore["count"])
+            flat = spread(arrays[name], arrays[lengths], _DTYPES[restore["dtype"]])
+            arrays[name] = flat.reshape(restore["shape"])
+        for lengths in used_lengths:
+            del arrays[lengths]
 
     def _learn(self, header: bytes, tail: bytes) -> dict[str, str]:
         try:
@@ -94,12 +119,17 @@ class Decoder:
             raise Error("the answer is not a recordfeed message") from None
         if fields["type"] != "batch":
             return fields
+        self._by_segment = {
+            name: entry.pop("restore")
+            for name, entry in entries.items()
+            if "shape" in entry.get("restore", ())
+        }
         self._runs = _runs_of(entries)
         self._tail = tail if tail and next(reversed(fields)) == "layout" else None
         if fields["layout"] != self._layout:
             self._layout, kinds = fields["layout"], json.loads(fields["layout"])
             self._blank = dict.fromkeys(kinds)
-            self._widened = [name for name, entry in entries.items() if entry["dtype"] == "BF16"]
+            self._bfloat16 = [name for name, entry in entries.items() if entry["dtype"] == "BF16"]
             self._builders = {
                 name: _builder(name, kind, entries)
                 for name, kind in kinds.items()
@@ -110,15 +140,15 @@ class Decoder:
 
 def _runs_of(entries: Mapping[str, Any]) -> list[_Run]:
     runs: list[_Run] = []
-    shape, dtype, end = None, None, None
+    previous, end = None, None
     for name, entry in entries.items():
         start, stop = entry["data_offsets"]
-        if entry["shape"] == shape and entry["dtype"] == dtype and start == end and shape:
+        form = shape, dtype, restore = entry["shape"], entry["dtype"], entry.get("restore")
+        if form == previous and start == end and shape:
             runs[-1][0].append(name)
         else:
-            shape, dtype = entry["shape"], entry["dtype"]
-            runs.append(([name], shape, _DTYPES[dtype], start))
-        end = stop
+            runs.append(([name], shape, _DTYPES[dtype], start, restore))
+        previous, end = form, stop
     return runs
 
 

@@ -1,9 +1,10 @@
 """The formats by name."""
 
-from collections.abc import Callable
-
 from recordfeed_engine.batch.messages.base import Format
 from recordfeed_engine.batch.messages.json_format import JsonFormat
 from recordfeed_engine.batch.messages.safetensors_format import SafetensorsFormat
 
-FORMATS: dict[str, Callable[[], Format]] = {"json": JsonFormat, "safetensors": SafetensorsFormat}
+
+def format_named(name: str, compact: bool = False) -> Format:
+    """Only `safetensors` has a compact form."""
+    return JsonFormat() if name == "json" else SafetensorsFormat(compact)

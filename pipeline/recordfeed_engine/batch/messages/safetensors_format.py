@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import orjson
+from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.base import Piece
+from recordfeed_engine.batch.messages.compact import by_segment, narrowed
 from recordfeed_engine.batch.messages.json_format import plain_json
 from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
@@ -32,27 +33,39 @@ _BYTE = np.dtype(np.uint8)
 _NESTED = frozenset((dict, list))
 
 
+class _Item(NamedTuple):
+    """A stretch of a message's bytes: one tensor, or all those of a slab."""
+
+    item_size: int
+    owner: str | Slab
+    tensor: Array | Strings  # a string tensor stands for its bytes
+    restore: bytes = b""
+
+
 @lru_cache(maxsize=1024)
 def _entry_template(name: str, dtype: np.dtype[Any], rank: int) -> bytes:
-    """To be filled with the shape and the two offsets."""
-    return b',%b:{"dtype":"%b","shape":[%b],"data_offsets":[%%d,%%d]}' % (
-        orjson.dumps(name).replace(b"%", b"%%"),
+    """To be filled with the shape, the two offsets and any further field."""
+    return b',%b:{"dtype":"%b","shape":[%b],"data_offsets":[%%d,%%d]%%b}' % (
+        to_json(name).replace(b"%", b"%%"),
         BY_NUMPY[dtype].safetensors.encode(),
         b",".join([b"%d"] * rank),
     )
 
 
-def _entry(name: str, array: Array, start: int) -> bytes:
+def _entry(name: str, array: Array, start: int, restore: bytes) -> bytes:
     template = _entry_template(name, array.dtype, array.ndim)
-    return template % (*array.shape, start, start + array.nbytes)
+    more = restore and b',"restore":' + restore
+    return template % (*array.shape, start, start + array.nbytes, more)
 
 
-def _slab_entries(slab: Slab, start: int) -> bytes:
-    cache, key = slab.layout.header_cache, (slab.rows, start)
+def _slab_entries(slab: Slab, values: Array, start: int, restore: bytes) -> bytes:
+    """`values` are the slab's as they are sent."""
+    cache: dict[Any, bytes] = slab.layout.header_cache
+    key = slab.rows, start, values.dtype, restore
     if (entries := cache.get(key)) is None:
-        row_bytes = slab.rows * slab.values.itemsize
+        sent, row_bytes = Slab(slab.layout, slab.rows, values), slab.rows * values.itemsize
         entries = b"".join(
-            _entry(name, slab[name], start + before * row_bytes)
+            _entry(name, sent[name], start + before * row_bytes, restore)
             for name, before in slab.layout.starts.items()
         )
         if len(cache) >= _CACHED_HEADERS:
@@ -61,43 +74,52 @@ def _slab_entries(slab: Slab, start: int) -> bytes:
     return entries
 
 
-def _widest_first(features: Features) -> list[tuple[int, Any, Array | Strings]]:
-    """Each array after its item size and its name or slab. The format allows no gaps, and this
-    order keeps every tensor aligned. A string tensor stands for its bytes."""
-    arrays: list[tuple[int, Any, Array | Strings]] = [
-        (slab.values.itemsize, slab, slab.values) for slab in features.slabs
-    ]
+def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item]:
+    """The format allows no gaps, and this order keeps every tensor aligned."""
+    segmented = by_segment(features, admit) if compact else {}
+    items = [_Item(each.array.itemsize, name, *each) for name, each in segmented.items()]
+
+    def add(owner: str | Slab, array: Array) -> None:
+        array, restore = narrowed(array, admit) if compact else (array, b"")
+        items.append(_Item(array.itemsize, owner, array, restore))
+
+    for slab in features.slabs:
+        add(slab, slab.values)
     for name, feature in features.loose.items():
+        if name in segmented:
+            continue
         for part, tensor in parts_of(name, feature).items():
             if isinstance(tensor, Strings):
-                arrays += (8, f"{part}:sizes", tensor.sizes), (1, f"{part}:bytes", tensor)
+                add(f"{part}:sizes", tensor.sizes)
+                items.append(_Item(1, f"{part}:bytes", tensor))
             else:
-                arrays.append((tensor.itemsize, part, tensor))
-    arrays.sort(key=itemgetter(0), reverse=True)
-    return arrays
+                add(part, tensor)
+    items.sort(key=itemgetter(0), reverse=True)
+    return items
 
 
 class SafetensorsFormat:
     is_text = False
     stream_media_type = media_type = "application/octet-stream"
 
-    def __init__(self) -> None:
+    def __init__(self, compact: bool = False) -> None:
+        self._compact = compact
         self._layout: tuple[object, bytes] = (None, b"")
 
     def render(self, features: Features, admit: Admit) -> Body:
         entries, start = [self._layout_field(features)], 0
         pieces: list[Piece] = []
-        for _, owner, array in _widest_first(features):
-            size = array.nbytes
-            if isinstance(array, Strings):
-                entries.append(_entry_template(owner, _BYTE, 1) % (size, start, start + size))
-                pieces += array.pieces
+        for _, owner, tensor, restore in _widest_first(features, self._compact, admit):
+            size = tensor.nbytes
+            if isinstance(tensor, Strings):
+                entries.append(_entry_template(owner, _BYTE, 1) % (size, start, start + size, b""))
+                pieces += tensor.pieces
             else:
-                is_slab = isinstance(owner, Slab)
-                entries.append(
-                    _slab_entries(owner, start) if is_slab else _entry(owner, array, start)
-                )
-                pieces.append(array.tobytes() if size < _SMALL_ARRAY else raw_bytes(array).data)
+                if isinstance(owner, Slab):
+                    entries.append(_slab_entries(owner, tensor, start, restore))
+                else:
+                    entries.append(_entry(owner, tensor, start, restore))
+                pieces.append(tensor.tobytes() if size < _SMALL_ARRAY else raw_bytes(tensor).data)
             start += size
         return b"".join(entries), pieces
 
@@ -107,7 +129,7 @@ class SafetensorsFormat:
             for name, value in fields.items()
         }
         rest, pieces = body or (b"}", [])
-        header = b'{"__metadata__":%b%b}' % (orjson.dumps(texts)[:-1], rest)
+        header = b'{"__metadata__":%b%b}' % (to_json(texts)[:-1], rest)
         size = len(header) + 7 & ~7
         return [size.to_bytes(8, "little") + header.ljust(size), *pieces]
 
@@ -123,7 +145,7 @@ class SafetensorsFormat:
         known, field = self._layout
         if key != known:
             kinds = {name: kind_of(feature) for name, feature in features.loose.items()}
-            layout = orjson.dumps(dict.fromkeys(features.names, "dense") | kinds).decode()
-            field = b',"layout":%b}' % orjson.dumps(layout)
+            layout = to_json(dict.fromkeys(features.names, "dense") | kinds).decode()
+            field = b',"layout":%b}' % to_json(layout)
             self._layout = key, field
         return field

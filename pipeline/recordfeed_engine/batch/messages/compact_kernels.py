@@ -1,0 +1,123 @@
+"""Makes tensors smaller for the wire. `compact.py` describes the result."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from recordfeed_engine.core.native.intrinsics import copy, load8, load32, load64, store8, store32
+from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel, outline
+
+# The types that integers may travel in, narrowest first, each with what is added to a value on
+# arrival. The one with an offset holds token ids beside the label -100 or the padding -1.
+NARROW_TYPES = (
+    (np.uint8, 0),
+    (np.int8, 0),
+    (np.uint16, 0),
+    (np.int16, 0),
+    (np.uint16, -128),
+    (np.uint32, 0),
+    (np.int32, 0),
+)
+_SIZES, _OFFSETS, _LOWEST, _HIGHEST = np.array(
+    [
+        (np.dtype(kind).itemsize, offset, np.iinfo(kind).min + offset, np.iinfo(kind).max + offset)
+        for kind, offset in NARROW_TYPES
+    ]
+).T.copy()
+_GLANCE_BYTES = 256
+
+
+@outline
+def _narrowest_type(data: Bytes, end: int, item: int) -> int:
+    low = high = 0
+    if item == 8:
+        for index in range(end // 8):
+            value = load64(data, 8 * index)
+            low, high = min(low, value), max(high, value)
+    else:
+        for index in range(end // 4):
+            value = (load32(data, 4 * index) ^ 1 << 31) - (1 << 31)
+            low, high = min(low, value), max(high, value)
+    for choice in range(len(_SIZES)):
+        if _SIZES[choice] < item and _LOWEST[choice] <= low and high <= _HIGHEST[choice]:
+            return choice
+    return -1
+
+
+@inline
+def _store_low_bytes(data: Bytes, item: int, size: int, offset: int, out: MutableBytes) -> None:
+    """Inlined with a constant `item`, each of these loops becomes vector instructions."""
+    count = len(data) // item
+    if size == 1:
+        for index in range(count):
+            store8(out, index, load32(data, item * index))
+    elif size == 2:
+        shorts = out.view(np.uint16)
+        for index in range(count):
+            shorts[index] = load32(data, item * index) - offset
+    else:
+        for index in range(count):
+            store32(out, 4 * index, load32(data, item * index))
+
+
+@kernel
+def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
+    """Write signed integers of `item` bytes, 4 or 8, in the narrowest type that holds them all.
+
+    Returns that type's place in NARROW_TYPES, or -1 if none is narrower. `out` is half of `data`.
+    """
+    if _narrowest_type(data, min(len(data), _GLANCE_BYTES), item) < 0:
+        return -1  # hashes and timestamps show themselves at once
+    choice = _narrowest_type(data, len(data), item)
+    if choice >= 0 and item == 8:
+        _store_low_bytes(data, 8, _SIZES[choice], _OFFSETS[choice], out)
+    elif choice >= 0:
+        _store_low_bytes(data, 4, _SIZES[choice], _OFFSETS[choice], out)
+    return choice
+
+
+@kernel
+def find_segments(segment_ids: Bytes, positions: Bytes, lengths: Ints) -> int:
+    """Fill the end of `lengths` with those of the segments and of the padding between them.
+
+    Both inputs are int32. Returns where the lengths begin, or -1 if they do not fit, or if the
+    positions do not count from 0 in each segment and stay 0 in the padding.
+    """
+    end, first = len(positions) // 4, len(lengths)
+    while end:  # backwards, since a segment's last position tells its length
+        step, length = int(load32(segment_ids, 4 * (end - 1)) != 0), 1
+        if step:
+            length += load32(positions, 4 * (end - 1))
+        else:
+            while length < end and not load32(segment_ids, 4 * (end - 1 - length)):
+                length += 1
+        if length > end or not first:
+            return -1
+        end, first, differences = end - length, first - 1, 0
+        pair = step << 32  # positions are compared two at a time, starting with 0 and 1
+        for index in range(length // 2):
+            differences |= load64(positions, 4 * end + 8 * index) ^ pair
+            pair += step * (2 << 32 | 2)
+        differences |= load32(positions, 4 * (end + length - 1)) ^ step * (length - 1)
+        if differences:
+            return -1
+        lengths[first] = length
+    return first
+
+
+@kernel
+def one_value_per_segment(data: Bytes, item: int, lengths: Ints, out: MutableBytes) -> bool:
+    """Write each segment's value, of `item` bytes. False if some segment has several values."""
+    start = 0
+    for segment in range(len(lengths)):
+        # Every byte must equal the one that lies a value further on.
+        differences, compared = 0, (lengths[segment] - 1) * item
+        for word in range(compared // 8):
+            differences |= load64(data, start + 8 * word) ^ load64(data, start + 8 * word + item)
+        for at in range(start + compared // 8 * 8, start + compared):
+            differences |= load8(data, at) ^ load8(data, at + item)
+        if differences:
+            return False
+        copy(out, segment * item, data, start, item)
+        start += lengths[segment] * item
+    return True
