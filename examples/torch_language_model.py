@@ -14,7 +14,6 @@ the same rows, as each step's printed checksum shows.
 import argparse
 import os
 import random
-import struct
 import zlib
 from itertools import islice
 from pathlib import Path
@@ -123,31 +122,6 @@ def train(args: argparse.Namespace) -> None:
                 save(states | {"step": step}, args.checkpoint)
 
 
-def framed_example(key: str, tokens: list[int]) -> bytes:
-    """One TFRecord, with an Example of one int64 feature."""
-
-    def varint(number: int) -> bytes:
-        return (
-            bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
-        )
-
-    def field(number: int, payload: bytes) -> bytes:
-        return varint(number << 3 | 2) + varint(len(payload)) + payload
-
-    def checked(data: bytes) -> bytes:
-        crc = 0xFFFFFFFF
-        for byte in data:
-            crc ^= byte
-            for _ in range(8):
-                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-        crc ^= 0xFFFFFFFF
-        return data + struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
-
-    feature = field(3, field(1, b"".join(map(varint, tokens))))
-    record = field(1, field(1, field(1, key.encode()) + field(2, feature)))
-    return checked(struct.pack("<Q", len(record))) + checked(record)
-
-
 def write_sources(folder: Path, key: str) -> None:
     """Two made-up languages: runs of consecutive ids, and short phrases that repeat."""
     draw = random.Random(0).randint
@@ -155,10 +129,9 @@ def write_sources(folder: Path, key: str) -> None:
         "counting": [list(range(first := draw(0, 99), first + draw(5, 150))) for _ in range(1000)],
         "echoes": [[draw(300, 340) for _ in range(draw(2, 4))] * draw(2, 15) for _ in range(1000)],
     }
-    folder.mkdir(parents=True, exist_ok=True)
     for name, records in sources.items():
-        data = b"".join(framed_example(key, tokens) for tokens in records)
-        (folder / f"{name}.tfrecord").write_bytes(data)
+        with recordfeed.Writer(folder / name, overwrite=True) as writer:
+            writer.write_batch({key: records})
 
 
 def main() -> None:
@@ -166,8 +139,8 @@ def main() -> None:
     parser.add_argument("--write", type=Path, help="only write the two made-up sources, here")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--text", default="wmt/*", help="a file pattern")
-    parser.add_argument("--counting", default="counting.tfrecord", help="a file pattern")
-    parser.add_argument("--echoes", default="echoes.tfrecord", help="a file pattern")
+    parser.add_argument("--counting", default="counting-*", help="a file pattern")
+    parser.add_argument("--echoes", default="echoes-*", help="a file pattern")
     parser.add_argument("--key", default="inputs", help="the int64 feature that all three store")
     parser.add_argument("--length", type=int, default=128, help="tokens in a row")
     parser.add_argument("--rows", type=int, default=12, help="in a step, over all ranks")
