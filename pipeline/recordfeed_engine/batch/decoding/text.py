@@ -15,7 +15,7 @@ from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.core.workers import share
 
 _TEXT_BYTES_PER_CALL = 32 * KIB  # so that one batch can keep several threads busy
-_WORKING_BYTES_PER_TEXT_BYTE = 64  # what the library needs while it encodes one text
+_WORKING_BYTES_PER_TEXT_BYTE = 100  # what the library needs while it encodes one text
 _BYTES_PER_CACHE_ENTRY = 250  # Python's own, beside the text and its ids
 
 _Request = tuple[str, bool, bytes]
