@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,14 +13,12 @@ from starlette.routing import Match
 
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
 from recordfeed_engine.core.kernel_cache import kernels_are_cached
-from recordfeed_engine.core.memory import Budget
 from recordfeed_engine.core.warmup import prepare_kernels
 from recordfeed_engine.engine import Engine
 from recordfeed_server import routes
 from recordfeed_server.discovery import modules_of
 from recordfeed_server.guard import Guard
 from recordfeed_server.pace import Paces
-from recordfeed_server.request_memory import SPARE_BYTES, RequestMemory
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import describe
 from recordfeed_server.settings import Settings
@@ -47,8 +44,6 @@ class Application(FastAPI):
             settings.index_folder(),
             _SECONDS_FOR_AN_INDEX,
         )
-
-        self.request_memory = partial(RequestMemory, engine.resources.budget, Budget(SPARE_BYTES))
 
         async def compile_ahead() -> None:
             self.state.is_compiling = not kernels_are_cached()
@@ -78,7 +73,7 @@ class Application(FastAPI):
         self.state.paces = Paces()
         self.state.large_requests = anyio.CapacityLimiter(1)
         self.state.small_requests = anyio.CapacityLimiter(engine.resources.compute.size + 2)
-        self.add_middleware(Guard, settings, engine, self.request_memory)
+        self.add_middleware(Guard, settings, engine)
         for module in modules_of(routes).values():
             self.include_router(module.router)
 

@@ -4,7 +4,6 @@ import hmac
 import logging
 import os
 import re
-from collections.abc import Callable
 from contextlib import closing
 
 from anyio.lowlevel import checkpoint
@@ -21,7 +20,7 @@ from recordfeed_engine.core.errors import (
 )
 from recordfeed_engine.engine import Engine
 from recordfeed_server.accounts import Accounts, can_tell_accounts
-from recordfeed_server.request_memory import MEMORY, RequestMemory
+from recordfeed_server.requests import MEMORY, request_allowance
 from recordfeed_server.responses import error_response
 from recordfeed_server.sending import DIRECT
 from recordfeed_server.settings import Settings, is_loopback
@@ -33,16 +32,9 @@ _HOST = re.compile(r"(?:\[(.*)\]|([^:]*))(?::\d+)?")
 
 
 class Guard:
-    def __init__(
-        self,
-        app: ASGIApp,
-        settings: Settings,
-        engine: Engine,
-        memory: Callable[[], RequestMemory],
-    ) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, engine: Engine) -> None:
         self._app = app
         self._engine = engine
-        self._memory = memory
         self._token = settings.token and os.fsencode(settings.token.get_secret_value().strip())
         self._local_only = not self._token and is_loopback(settings.host)
         self._no_auth = settings.no_auth
@@ -65,7 +57,7 @@ class Guard:
             await send(message)
 
         await checkpoint()  # or a caller in this process that polls would let nothing else run
-        scope[MEMORY] = self._memory()
+        scope[MEMORY] = request_allowance(self._engine)
         with closing(scope[MEMORY]):
             try:
                 route = scope["path"].removeprefix(scope.get("root_path", ""))

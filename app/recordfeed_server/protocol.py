@@ -5,7 +5,6 @@ frame it. Here each connection also offers a direct way out, which `sending.py` 
 """
 
 import asyncio
-from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -19,8 +18,9 @@ from recordfeed_engine.batch.messages.base import Piece
 from recordfeed_engine.core.errors import Error, InvalidArgument, TooLarge
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.workers import Pool
+from recordfeed_engine.engine import Engine
 from recordfeed_server.outlet import Outlet
-from recordfeed_server.request_memory import RequestMemory
+from recordfeed_server.requests import request_allowance
 from recordfeed_server.responses import close_code, error_response
 from recordfeed_server.sending import DIRECT
 
@@ -48,9 +48,9 @@ class _DirectBody:
 
 
 class WebSocketProtocol(WebSocketsSansIOProtocol):
-    def __init__(self, memory: Callable[[], RequestMemory], threads: Pool, **given: Any) -> None:
+    def __init__(self, engine: Engine, threads: Pool, **given: Any) -> None:
         super().__init__(**given)
-        self._memory = memory()
+        self._memory = request_allowance(engine)
         self._threads = threads
         self._received = 0  # of a message that is not yet whole
 

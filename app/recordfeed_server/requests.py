@@ -11,17 +11,20 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
 from recordfeed_engine.core.errors import InvalidArgument, reportable
 from recordfeed_engine.core.limits import KIB, MIB
+from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.tasks import until_cancelled
 from recordfeed_engine.engine import Engine
 from recordfeed_engine.options.attr import Context
 from recordfeed_engine.options.base import Options
 from recordfeed_server.allocator import trim_heap
 from recordfeed_server.json_text import cost_of, parse_json, without_repeats
-from recordfeed_server.request_memory import SPARE_BYTES, RequestMemory, memory_of
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=Options)
 
+MEMORY = "recordfeed.memory"  # the key of a request's allowance in its scope
+# Requests may go this far past --memory-limit, so that they work when streams have taken it all.
+_OVERDRAFT_BYTES = 64 * MIB
 _SMALL_BODY = 16 * KIB  # read on the event loop, which is quicker than a hop to a thread
 _LARGE_BODY = MIB
 _COST = "recordfeed.cost"  # in the scope of a request whose body is not small
@@ -32,6 +35,21 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*["\]])')
 def engine_of(connection: HTTPConnection) -> Engine:
     engine: Engine = connection.app.state.engine
     return engine
+
+
+def request_allowance(engine: Engine) -> Allowance:
+    """For what one request holds: its body, what is read from that, and its response."""
+    return Allowance(
+        engine.resources.budget,
+        "this request",
+        remedy="send or ask for less at a time",
+        overdraft=_OVERDRAFT_BYTES,
+    )
+
+
+def memory_of(connection: HTTPConnection) -> Allowance:
+    memory: Allowance = connection.scope[MEMORY]
+    return memory
 
 
 def require_primary(connection: HTTPConnection) -> None:
@@ -63,7 +81,7 @@ async def json_from(connection: HTTPConnection, text: bytes | mmap, size: int) -
     def parse() -> Any:
         cost = connection.scope[_COST] = cost_of(text, size)
         memory.claim("body", cost.peak)
-        if cost.value > SPARE_BYTES:
+        if cost.value > _OVERDRAFT_BYTES:
             trim_heap()  # Python's objects cannot use what streams have freed there
         return parse_json(text[:size], limits)
 
@@ -100,7 +118,7 @@ def read_query(request: Request) -> dict[str, Any]:
 
 @dataclass(kw_only=True)
 class _ChargedContext(Context):
-    memory: RequestMemory
+    memory: Allowance
 
     def admit(self, size: int) -> None:
         super().admit(size)

@@ -12,8 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from recordfeed_engine.batch.messages.base import Piece
 from recordfeed_engine.core.errors import Error
 from recordfeed_server.outlet import slices_of
-from recordfeed_server.request_memory import memory_of
-from recordfeed_server.requests import engine_of, while_connected
+from recordfeed_server.requests import engine_of, memory_of, while_connected
 
 DIRECT = "recordfeed.direct"  # the key in `scope["state"]` under which `protocol.py` offers a way
 _STREAM_HEADERS = [

@@ -54,7 +54,7 @@ class Server(uvicorn.Server):
         self.url = f"{scheme}://{host}:{self._listener.getsockname()[1]}"
         self._senders = Pool("send", MOST_SENDING_THREADS)
         http: Any = partial(BoundedProtocol, settings, self._senders)
-        websocket: Any = partial(WebSocketProtocol, self._app.request_memory, self._senders)
+        websocket: Any = partial(WebSocketProtocol, self.engine, self._senders)
         super().__init__(
             uvicorn.Config(
                 self._app,

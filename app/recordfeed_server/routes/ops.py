@@ -12,8 +12,7 @@ from recordfeed_engine.core.tensors.records import Admit
 from recordfeed_engine.formats.ops.parse import ParseRequest, run_parse
 from recordfeed_engine.formats.ops.shuffle import ShuffleRequest, run_shuffle
 from recordfeed_engine.options.attr import Context
-from recordfeed_server.request_memory import memory_of
-from recordfeed_server.requests import context_of, engine_of, on_thread, read_json
+from recordfeed_server.requests import context_of, engine_of, memory_of, on_thread, read_json
 from recordfeed_server.schemas import body_of
 from recordfeed_server.sending import PiecesResponse
 

@@ -16,9 +16,9 @@ from recordfeed_engine.options.stream import Format
 from recordfeed_engine.stream.stream import Batch
 from recordfeed_server.delivery import encoding_for, messages_of, rendered
 from recordfeed_server.pace import paces_of
-from recordfeed_server.request_memory import memory_of
 from recordfeed_server.requests import (
     engine_of,
+    memory_of,
     read_options,
     read_query,
     require_primary,

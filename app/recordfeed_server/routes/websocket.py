@@ -29,8 +29,14 @@ from recordfeed_server.delivery import (
     rendered,
 )
 from recordfeed_server.pace import PACE_HEADER, Paces, paces_of
-from recordfeed_server.request_memory import memory_of
-from recordfeed_server.requests import engine_of, json_from, require_primary, validated, watched
+from recordfeed_server.requests import (
+    engine_of,
+    json_from,
+    memory_of,
+    require_primary,
+    validated,
+    watched,
+)
 from recordfeed_server.responses import close_code
 from recordfeed_server.sending import send_messages
 

@@ -2,9 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Hashable
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -25,7 +25,9 @@ from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.leases import Leases
 from recordfeed_engine.stream.stream import Batch, Stream
 
-OpenStream = Callable[[StreamOptions], Awaitable[Stream]]
+
+class OpenStream(Protocol):
+    def __call__(self, options: StreamOptions, *, name: str) -> Awaitable[Stream]: ...
 
 
 class NamedStream:
@@ -184,7 +186,7 @@ class NamedStream:
         left = most and most - (self._next_index - self._first_index)
         self._skipped_by_earlier_streams = self._skipped
         resumed = {"cursor": self._cursor, "max_batches": left, "edition": self._edition}
-        return await self._open_stream(self.options.model_copy(update=resumed))
+        return await self._open_stream(self.options.model_copy(update=resumed), name=self.name)
 
     def _keep(self, batch: Batch) -> None:
         fields = self._as_of_the_whole(batch.fields)
@@ -225,7 +227,7 @@ class NamedStreams:
             )
         # Opened for an existing name too, to learn which files the options match now.
         stream = await self._open_stream(
-            options.model_copy(update={"edition": options.edition or ""})
+            options.model_copy(update={"edition": options.edition or ""}), name=name
         )
         if existing := self.by_name.get(name):  # another caller may have made it meanwhile
             stream.close()

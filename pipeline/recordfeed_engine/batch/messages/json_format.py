@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import orjson
+from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.base import Piece, admit_beside
 from recordfeed_engine.batch.messages.json_values import Text, write_values
@@ -17,7 +17,7 @@ _UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
 
 def plain_json(value: Any) -> bytes:
-    """For small values that may hold a file name which is not UTF-8, as orjson would refuse."""
+    """For small values that may hold a file name which is not UTF-8. `to_json` refuses those."""
     return json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -37,7 +37,7 @@ def _write(value: Any, text: Text) -> None:
     if isinstance(value, np.ndarray | Strings):
         text.write(
             b'{"dtype":"%b","tensor_shape":%b,"tensor_size_bytes":%d,"values":'
-            % (dtype_of(value).tensorflow.encode(), orjson.dumps(value.shape), value.nbytes)
+            % (dtype_of(value).tensorflow.encode(), to_json(value.shape), value.nbytes)
         )
         write_values(value, text)
         text.write(b"}")
@@ -58,7 +58,7 @@ def _write(value: Any, text: Text) -> None:
 
 
 def _name_json(name: str) -> bytes:
-    text = orjson.dumps(name)
+    text = to_json(name)
     if not text.isascii():
         for line_break in _UNICODE_LINE_BREAKS:
             text = text.replace(line_break.encode(), b"\\u%04x" % ord(line_break))

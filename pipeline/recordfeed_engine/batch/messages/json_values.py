@@ -5,17 +5,26 @@ So the GIL is never held for long, and only the text itself is large.
 
 import math
 from functools import cache
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
-import orjson
+from pydantic_core import to_json
 
-from recordfeed_engine.batch.messages import kernels
+from recordfeed_engine.batch.messages import kernels, number_kernels
 from recordfeed_engine.core.tensors.records import Admit
-from recordfeed_engine.core.tensors.types import NO_BYTES, Array, Strings, Tensor, dtype_of
+from recordfeed_engine.core.tensors.types import (
+    NO_BYTES,
+    Array,
+    Strings,
+    Tensor,
+    dtype_of,
+    raw_bytes,
+)
 
 _VALUES_AT_A_TIME = 1 << 15
+_FEW_VALUES = 256  # Python writes so few integers in less time than calling the kernel takes
 _BYTES_AT_A_TIME = 1 << 20
-_NOT_FINITE = np.array([b'"NaN"', b'"Infinity"', b'"-Infinity"'], object)
 
 
 class Text:
@@ -78,13 +87,15 @@ def _numbers(array: Array) -> bytes:
         return text
     if array.dtype == np.float16:
         array = _shortest_float16()[array.view(np.uint16)]
-    elif dtype_of(array).name == "bfloat16":
-        array = array.astype(np.float32)
-    text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if array.dtype.kind == "f" and b"n" in text:
-        odd = array[~np.isfinite(array)]
-        text = text.replace(b"null", b"%b") % tuple(_NOT_FINITE[(odd > 0) + 2 * (odd < 0)])
-    return text
+    is_float = dtype_of(array).is_float
+    is_rare = array.dtype in (np.float64, np.uint64, np.bool_)  # no Example stores these
+    if is_rare or (array.size < _FEW_VALUES and not is_float):
+        return to_json(array.tolist(), inf_nan_mode="strings")
+    data = raw_bytes(array.astype(np.float32 if is_float else np.int64, copy=False))
+    list_sizes = np.array([*accumulate(reversed(array.shape), mul)])
+    longest = array.size * (number_kernels.LONGEST_NUMBER + 1 + 2 * array.ndim)
+    out = np.empty(longest + number_kernels.SPARE_BYTES, np.uint8)
+    return out[: number_kernels.numbers_to_json(data, is_float, list_sizes, out)].tobytes()
 
 
 @cache

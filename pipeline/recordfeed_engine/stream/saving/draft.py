@@ -4,43 +4,27 @@ Its writer holds a lock on it, which the system drops when the writer dies. So a
 that can be locked is a leftover, in this process or any other.
 """
 
-import errno
-import fcntl
 import os
 import secrets
 import shutil
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from recordfeed_engine.core.errors import (
     Conflict,
-    Error,
-    InvalidArgument,
-    PermissionDenied,
-    ResourceExhausted,
     Unavailable,
     quoted,
 )
+from recordfeed_engine.files.writing import folders
 
 _SUFFIX = ".recordfeed-partial"
 _BUFFER_BYTES = 1 << 20
-_FAILURES: dict[int | None, type[Error]] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), ResourceExhausted),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), PermissionDenied),
-    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG), InvalidArgument),
-}
 
 
-@contextmanager
-def explained(action: str, name: str) -> Iterator[None]:
-    """Turns an OSError into our own, without the absolute path that it carries."""
-    try:
-        yield
-    except OSError as error:
-        kind = _FAILURES.get(error.errno, Unavailable)
-        raise kind(f"cannot {action} the snapshot {quoted(name)}: {error.strerror}") from None
+def explained(action: str, name: str) -> AbstractContextManager[None]:
+    return folders.explained(f"{action} the snapshot {quoted(name)}")
 
 
 class Draft:
@@ -59,7 +43,7 @@ class Draft:
         with self._step():
             self._check_free()
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._owned = self._descriptors.enter_context(_locked(self._folder))
+            self._owned = self._descriptors.enter_context(folders.locked(self._folder))
             if not self._owned:
                 raise Conflict(f"the snapshot {quoted(self._destination.name)} is being written")
             self._check_free()
@@ -80,18 +64,18 @@ class Draft:
         with self._step():
             if self._data is not None:
                 os.fsync(self._data)
-                _sync(self._data_path.parent)
-                _sync(self._data_path.parent.parent)
+                folders.sync(self._data_path.parent)
+                folders.sync(self._data_path.parent.parent)
             for name, content in files.items():
                 (self._folder / name).write_bytes(content)
-                _sync(self._folder / name)
-            _sync(self._folder)
+                folders.sync(self._folder / name)
+            folders.sync(self._folder)
             self._check_free()
             self._folder.rename(self._destination)  # this replaces nothing but an empty folder
             self._owned = False
             for parent in self._destination.parents:  # `begin` may have made any of them
                 if os.access(parent, os.R_OK | os.W_OK):
-                    _sync(parent)
+                    folders.sync(parent)
 
     def discard(self) -> None:
         """Ends every draft. One that was published stays."""
@@ -119,35 +103,13 @@ class Draft:
 def remove(folder: Path) -> None:
     """It vanishes at once, so that no reader finds half of it."""
     hidden = folder.rename(folder.with_name(f".{secrets.token_hex(8)}{_SUFFIX}"))
-    _sync(folder.parent)
+    folders.sync(folder.parent)
     shutil.rmtree(hidden, ignore_errors=True)
 
 
 def remove_leftovers(parent: Path) -> None:
     with suppress(OSError):
         for folder in list(parent.glob(f".*{_SUFFIX}")):
-            with suppress(OSError), _locked(folder) as abandoned:
+            with suppress(OSError), folders.locked(folder) as abandoned:
                 if abandoned:
                     shutil.rmtree(folder)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """False if another holds the lock, or held it until the folder had moved."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        held = False
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held = os.path.samestat(os.fstat(descriptor), folder.stat())
-        yield held
-    finally:
-        os.close(descriptor)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
