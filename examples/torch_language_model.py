@@ -69,6 +69,7 @@ def open_loader(args: argparse.Namespace) -> recordfeed.torch.Loader:
         features={
             "tokens": {"dtype": "int64", "kind": "ragged", "key": args.key, "hash_buckets": BUCKETS}
         },
+        allow=["missing_shards"],  # the WMT sample is one shard of 512
         shuffle="global",
         pack={"length": args.length, "method": "best_fit", "too_long": "split"}
         | {"eos": {"tokens": EOS}},
