@@ -203,10 +203,11 @@ def test_drafts_of_real_photographs():
 
 @pytest.mark.parametrize(("side", "shrink"), [(40, 1), (39, 2), (21, 2), (20, 4), (10, 8), (5, 8)])
 def test_a_draft_is_the_smallest_that_is_twice_the_size(side, shrink):
-    height = 156 if shrink == 1 or side == 39 else 160
-    image = make("jpeg", height, 320)
+    image = make("jpeg progressive", 156 if side >= 39 else 160, 320)
     picture = Image.open(io.BytesIO(image))
-    picture.draft("RGB", (320 // shrink, height // shrink))
+    picture.draft("RGB", (320 // shrink, picture.height // shrink))
     assert picture.width == 320 // shrink
     found = decoded([image], {"image": "rgb", "size": [side, 10], "draft": True})["x"][0]
     assert_close(found, array_of(picture.resize((10, side), Image.Resampling.BILINEAR)))
+    without = decoded([image], {"image": "rgb", "size": [side, 10]})["x"][0]
+    assert np.array_equal(found, without) == (shrink == 1)

@@ -3,8 +3,8 @@
 Huffman decoding is most of libjpeg's time on a photograph, and libjpeg does it even for blocks
 outside the crop, since only that shows where the next block starts. This decoder passes over such
 blocks several codes at a time. For the others it gives the same coefficients as libjpeg, and so the
-same pixels. It reads only sound data: on anything else it gives up, and the caller starts again
-with libjpeg's own decoder.
+same pixels, except that a draft leaves out the finest detail. It reads only sound data: on anything
+else it gives up, and the caller starts again with libjpeg's own decoder.
 
 Its state lies in the same buffer as libjpeg's decompressor, whose address is all that it is given.
 """
@@ -37,9 +37,10 @@ from recordfeed_engine.core.native.words import load64_big_endian, returns_view,
 # plain bits in which 0xFF is no longer escaped. BIT and END_BIT count bits in that buffer.
 _STORED, _STORED_SIZE, _STORED_AT, _PLAIN, _BIT, _END_BIT, _TROUBLE = range(7)
 _BAD_CODE, _BAD_LENGTH = 1, 2  # the bits of TROUBLE, either of which makes the reader give up
-# The next MCU's column and the columns that are wanted, the MCUs before the next restart marker and
-# that marker's number, and for each of four colours the last block's DC coefficient.
-_COLUMN, _FIRST_COLUMN, _STOP_COLUMN, _UNTIL_RESTART, _RESTARTS, _LAST_DC = range(7, 13)
+# The next MCU's column, the columns that are wanted, and the last coefficient wanted of a block.
+_COLUMN, _FIRST_COLUMN, _STOP_COLUMN, _LAST_WANTED = range(7, 11)
+# The MCUs before the next restart marker, its number, and four colours' last DC coefficients.
+_UNTIL_RESTART, _RESTARTS, _LAST_DC = range(11, 14)
 _READER_FIELDS = _LAST_DC + 4
 OVERRUN_BYTES = 4096  # more than one MCU can read past the plain bits before that is noticed
 
@@ -206,23 +207,25 @@ def _value(bits: int, entry: int) -> int:
 
 
 @inline
-def _read_block(block: MutableBytes, plain: Bytes, bit: int, table: Bytes, reader: Ints) -> int:
-    """Read a block's AC coefficients, and return the bit after them.
+def _read_block(
+    block: MutableBytes, plain: Bytes, bit: int, table: Bytes, reader: Ints
+) -> tuple[int, int]:
+    """Read the wanted AC coefficients. Return the bit after them, and the last one's number.
 
     Each code is looked up in what is left of the previous load, so no lookup waits for a load.
     """
-    last, upcoming = 0, _bits_from(plain, bit)
-    while last < 63:
+    last, last_wanted, upcoming = 0, reader[_LAST_WANTED], _bits_from(plain, bit)
+    while last < last_wanted:
         entry, bits = _entry(table, upcoming, reader), _bits_from(plain, bit)
         upcoming, bit, last = bits << (entry & 63), bit + (entry & 0xFF), last + (entry >> 8 & 0xFF)
         store16(block, _PLACES[last], _value(bits, entry))
-    return bit
+    return bit, last
 
 
 @inline
-def _skip_block(plain: Bytes, bit: int, table: Bytes, reader: Ints) -> int:
-    """Return the bit after a block's AC coefficients."""
-    last, upcoming = 0, _bits_from(plain, bit)
+def _skip_block(plain: Bytes, bit: int, last: int, table: Bytes, reader: Ints) -> int:
+    """Pass over a block's coefficients after number `last`, and return the bit after them."""
+    upcoming = _bits_from(plain, bit)
     while last < 63:
         entry = load32(table, _SKIPS + 4 * shift_right(upcoming, 64 - _SHORT_BITS))
         if last + (entry >> 16) >= 63:  # some of these codes would belong to the next block
@@ -252,13 +255,12 @@ def _decode_mcu(decompressor: int, blocks: int) -> int:
         bits = _bits_from(plain, bit)
         entry = _entry(_table(state, dc_table), bits, reader)
         reader[_LAST_DC + component] += _value(bits, entry)
-        bit += entry & 0xFF
+        bit, last = bit + (entry & 0xFF), 0
         if is_wanted:
             block = bytes_at(ints_at(blocks, count)[number], 128)
             store16(block, 0, reader[_LAST_DC + component])
-            bit = _read_block(block, plain, bit, _table(state, ac_table), reader)
-        else:
-            bit = _skip_block(plain, bit, _table(state, ac_table), reader)
+            bit, last = _read_block(block, plain, bit, _table(state, ac_table), reader)
+        bit = _skip_block(plain, bit, last, _table(state, ac_table), reader)
     reader[_TROUBLE] |= _BAD_LENGTH if bit > reader[_END_BIT] else 0
     reader[_BIT], reader[_UNTIL_RESTART] = bit, reader[_UNTIL_RESTART] - 1
     reader[_COLUMN] = column + 1 if column + 1 < load32(state, _MCUS_PER_ROW) else 0
@@ -300,6 +302,10 @@ def replace_huffman_decoder(
     reader[_PLAIN], reader[_COLUMN], reader[_RESTARTS] = address_of(plain), 0, 0
     mcu_width = load32(state, _BLOCK_SIDE) * (load32(state, _SAMPLING) if components > 1 else 1)
     reader[_FIRST_COLUMN], reader[_STOP_COLUMN] = left // mcu_width, -(-(left + width) // mcu_width)
+    # A draft is halved at least once more, which would remove the finer detail anyway. So of each
+    # block it needs only the first diagonals, one more than the block's side in the draft.
+    side = load32(state, _BLOCK_SIDE)
+    reader[_LAST_WANTED] = 63 if side == 8 else (side + 1) * (side + 2) // 2 - 1
     _start_interval(reader, load32(state, _RESTART_INTERVAL))
     # A jpeg_entropy_decoder starts with the addresses of `start_pass` and `decode_mcu`.
     ints_at(load64(state, _ENTROPY), 2)[1] = _decode_mcu_address()
