@@ -28,18 +28,9 @@ from recordfeed_engine.options.base import (
 )
 
 _Range = Annotated[tuple[FiniteFloat, FiniteFloat], Attr("list.f", "list.i")]
-_IMAGE_ONLY = (
-    "size",
-    "crop",
-    "resize",
-    "scale",
-    "ratio",
-    "interpolation",
-    "draft",
-    "flip",
-    "view",
-    "box",
-)
+_Keys = Annotated[str | list[str], Attr("s", "list.s")]
+_GEOMETRY_FIELDS = ("size", "crop", "resize", "scale", "ratio", "flip", "view", "box")
+_IMAGE_ONLY = (*_GEOMETRY_FIELDS, "interpolation", "draft")
 _TOKENIZER_FIELDS = ("tokenizer", "special_tokens")
 _LONGEST_SIDE = 1 << 16
 _MOST_RATIO = 1000
@@ -57,7 +48,9 @@ class DecodeSpec(Options):
     special_tokens: Flag = Field(True, description="Add the tokenizer's special tokens.")
     inflate: Flag = Field(False, description="It is zlib or gzip, and is inflated first.")
     shape: Dimensions | None = Field(None, description="Of one decoded string; -1 is unknown.")
-    shape_key: Text | None = Field(None, description="The key that holds each raw array's shape.")
+    shape_key: _Keys | None = Field(
+        None, description="The key that holds each raw array's shape, or a key for each dimension."
+    )
     pad: Flag = Field(False, description="Pad to the batch's largest, and add `NAME_shape`.")
     size: Dimensions | None = Field(None, description="An image's `[height, width]`, resized.")
     crop: Annotated[Crop, choice(*get_args(Crop))] | None = Field(
@@ -128,7 +121,17 @@ class DecodeSpec(Options):
                 shape.count(-1) > 1 and not knows_shapes,
                 "decode's shape may leave only one size unknown",
             ),
-            (len(shape) > MOST_DIMENSIONS, f"decode's shape has over {MOST_DIMENSIONS} dimensions"),
+            (
+                max(len(shape), len(self.shape_keys)) > MOST_DIMENSIONS,
+                f"decode's shape has over {MOST_DIMENSIONS} dimensions",
+            ),
+            (self.shape_key == [], "decode.shape_key needs at least one key"),
+            (
+                isinstance(self.shape_key, list)
+                and self.shape is not None
+                and len(self.shape_key) != len(shape),
+                "decode.shape_key needs one key for each dimension of decode.shape",
+            ),
         )
 
     def _image(self, mode: Mode, limits: Limits) -> ImageType:
