@@ -6,6 +6,7 @@ watched from the first moment.
 """
 
 import atexit
+import gc
 import json
 import logging
 import math
@@ -74,12 +75,14 @@ def _make_server(request: Mapping[str, Any]) -> tuple["Server", str]:
     for name in _NOT_PRIVATE:  # these variables are meant for a server that others reach
         os.environ.pop(f"RECORDFEED_{name.upper()}", None)
 
+    gc.disable()  # imports make many objects and no garbage
     from recordfeed_server.accounts import can_tell_accounts
     from recordfeed_server.commands.serve import read_settings
     from recordfeed_server.logs import configure_logs
     from recordfeed_server.server import Server
     from recordfeed_server.settings import Settings, default_memory_limit
 
+    gc.enable()
     given = dict(request["settings"])
     _check_names(given, [name for name in Settings.model_fields if name not in _NOT_PRIVATE])
     if not given.get("token"):

@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from recordfeed_engine.core.errors import InvalidArgument
-from recordfeed_engine.core.warmup import prepare_kernels
 from recordfeed_engine.engine import Engine
 from recordfeed_server.commands.serve import read_settings
 from recordfeed_server.logs import configure_logs
@@ -43,7 +42,6 @@ def run_locally(
     indexes = settings.index_folder() or default_state_folder() / "index"
 
     async def run() -> Result:
-        await prepare_kernels()
         async with Engine(
             root, settings, settings.threads, follow_symlinks=True, index_dir=indexes
         ) as engine:

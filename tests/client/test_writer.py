@@ -134,6 +134,13 @@ def test_a_streams_batch_is_written_without_its_padding(client, folder, tmp_path
     assert by_batch(tmp_path / "copy", batch) == original
 
 
+def test_an_empty_array_does_not_settle_the_type(client, folder):
+    by_row(folder / "a", [{"t": np.array(row)} for row in ([], [1], [])])
+    features = {"t": {"dtype": "int64", "kind": "ragged"}}
+    [batch] = client.stream(folder.name, features=features, shuffle=False, num_epochs=1)
+    assert [row.tolist() for row in batch["t"]] == [[], [1], []]
+
+
 def test_the_copies_that_fill_a_last_batch_are_left_out(tmp_path):
     batch = recordfeed.Batch(id=np.array([7, 8, 7]), _valid=np.array([True, True, False]))
     batch.size = 2

@@ -1,6 +1,5 @@
 """`recordfeed demo`."""
 
-import asyncio
 import logging
 import signal
 import socket
@@ -14,7 +13,6 @@ import numpy as np
 import typer
 
 import recordfeed
-from recordfeed_engine.core.warmup import prepare_kernels
 from recordfeed_server.commands.serve import read_settings, start_server
 from recordfeed_server.logs import configure_logs
 from recordfeed_server.sample_data import write_sample
@@ -31,7 +29,6 @@ def demo(
 ) -> None:
     """Write sample data, serve it, stream it plain, decoded and packed, and print lines to try."""
     configure_logs(level=logging.WARNING)
-    asyncio.run(prepare_kernels())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the sample is removed
     with tempfile.TemporaryDirectory(prefix="recordfeed-demo-") as root:
         write_sample(Path(root))

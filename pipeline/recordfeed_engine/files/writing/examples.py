@@ -25,7 +25,7 @@ from recordfeed_engine.files.writing.columns import (
     Locate,
     Rows,
 )
-from recordfeed_engine.files.writing.from_python import take_apart
+from recordfeed_engine.files.writing.from_python import is_column, take_apart
 from recordfeed_engine.files.writing.pieces import Pieces, read_only
 
 # Every message in an Example keeps its contents in the length-delimited fields 1 and 2.
@@ -140,8 +140,11 @@ class RecordSerializer:
 
 
 def with_known_kind(column: Column, types: FeatureTypes) -> Column:
-    """An empty list is stored with the type that its feature has had so far."""
-    kind = types.kinds.get(column.rows.key, column.kind)
+    """An empty list is stored with the type that its feature has had so far, or with none.
+
+    Its own type tells nothing: `np.array([])` is of floats, even among arrays of token ids.
+    """
+    kind = types.kinds.get(column.rows.key)
     if kind is column.kind:
         return column
     return Column(column.rows, kind, Pieces.of([]) if kind is Kind.string else np.empty(0, int))
@@ -159,7 +162,7 @@ def _step_columns(lists: Mapping[str, Any], locate: Locate, outer: str = "") -> 
         name = f"{outer}{name}" if outer else name
         if isinstance(steps, Mapping):
             yield from _step_columns(steps, locate, f"{name}/")
-        elif isinstance(steps, list | tuple) or getattr(steps, "shape", ()):
+        elif is_column(steps):
             rows = Rows.top(name, len(steps), lambda step: f"{locate(0)}, step {step}")
             yield from take_apart(rows, steps)
         elif steps is not None:

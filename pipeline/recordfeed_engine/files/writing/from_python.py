@@ -67,7 +67,7 @@ def _named_columns(table: Any, outer: str = "") -> Iterator[tuple[Any, Any]]:
             name = f"{outer}{name}" if outer else name
             if isinstance(values, Mapping):
                 yield from _named_columns(values, f"{name}/")
-            elif isinstance(values, RaggedColumn) or _is_column(values):
+            elif isinstance(values, RaggedColumn) or is_column(values):
                 yield name, values
             else:
                 message = f"the column {quoted(name)} is no list of rows; `write` takes one record"
@@ -81,7 +81,7 @@ def _named_columns(table: Any, outer: str = "") -> Iterator[tuple[Any, Any]]:
         raise InvalidArgument(f"a batch is a dict of columns, a table or a DataFrame, not {what}")
 
 
-def _is_column(values: Any) -> bool:
+def is_column(values: Any) -> bool:
     if hasattr(values, "__array__"):
         return bool(getattr(values, "ndim", 1))
     return isinstance(values, Sequence) and not isinstance(values, _STRINGS)
@@ -181,7 +181,7 @@ def _sort_of(kind: type) -> str | None:
 def _from_numbers(rows: Rows, items: Sequence[Any], types: set[type]) -> Column:
     are_whole = all(issubclass(kind, _WHOLE_NUMBERS) for kind in types)
     try:
-        values = np.fromiter(items, np.int64 if are_whole else np.float64, len(items))
+        values: Array = np.fromiter(items, np.int64 if are_whole else np.float64, len(items))
         # Among floats, an integer past int64 converts without a complaint.
         is_suspect = not are_whole and int in types and bool((abs(values) >= 2.0**63).any())
     except OverflowError:

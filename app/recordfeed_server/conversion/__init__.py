@@ -1,0 +1,1 @@
+"""Reads images, tables and records for `recordfeed convert`."""
