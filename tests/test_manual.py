@@ -13,7 +13,7 @@ from tests.support.http import Server
 from tests.support.reference import PROJECT, with_current_tables
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
-FRAMEWORKS = ("torch", "tensorflow")
+OPTIONAL_LIBRARIES = ("tensorflow", "tokenizers", "torch", "transformers")
 
 
 def blocks(page, language):
@@ -23,9 +23,9 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python|sh")], ids=lambda p: p.name)
 def test_examples_run(page, tmp_path):
     examples = blocks(page, "python|sh")
-    for framework in FRAMEWORKS:
-        if any(framework in code for language, code in examples if language == "python"):
-            pytest.importorskip(framework)
+    for library in OPTIONAL_LIBRARIES:
+        if any(library in code for language, code in examples if language == "python"):
+            pytest.importorskip(library)
     (root := tmp_path / "root").mkdir()
     write_sample(root)
     env = {
@@ -48,7 +48,7 @@ def test_examples_run(page, tmp_path):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert '{"error"' not in result.stdout and '"type":"error"' not in result.stdout
     if page.name == "README.md":
-        assert [("text", result.stdout)] == blocks(page, "text")
+        assert result.stdout == "".join(shown for _, shown in blocks(page, "text"))
 
 
 def test_the_tfds_pages_examples_run():

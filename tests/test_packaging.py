@@ -2,16 +2,19 @@
 
 import ast
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
-import zipfile
+from itertools import takewhile
 
 import pytest
+from PIL import Image
 
 import recordfeed
 from tests.support.reference import PROJECT
+from tests.test_manual import blocks
 
 
 def part_of(file, folder):
@@ -75,22 +78,56 @@ def wheel_of(source, out):
     return wheel
 
 
-def test_the_clients_wheel_holds_only_the_client(tmp_path):
-    names = zipfile.ZipFile(wheel_of(PROJECT / "client", tmp_path)).namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"recordfeed"}
-
-
-def test_the_servers_wheel_runs_the_demo_outside_the_checkout(tmp_path):
-    installed = tmp_path / "installed"
-    shutil.unpack_archive(wheel_of(PROJECT, tmp_path), installed, "zip")
-    assert (installed / "recordfeed_server/static/index.html").exists()
-    assert all(path.name.startswith("recordfeed") for path in installed.iterdir())
-    # -S leaves out the checkout, which an editable install puts on the path.
-    env = {
-        "PYTHONPATH": os.pathsep.join([str(installed), *site.getsitepackages()]),
-        "RECORDFEED_CACHE_DIR": str(tmp_path / "cache"),
+def installed(source, folder):
+    """Return the environment of a Python that has this wheel, and not the checkout."""
+    shutil.unpack_archive(wheel_of(source, folder), folder / "installed", "zip")
+    # Its user must pass -S, or an editable install would put the checkout on the path again.
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder / "installed"), *site.getsitepackages()])
     }
-    command = [sys.executable, "-S", "-m", "recordfeed_server", "demo", "--once", "--port", "0"]
-    result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "Streamed 2,000 records in 8 batches" in result.stdout, result.stderr
+
+
+def run(env, folder, *arguments):
+    command = [sys.executable, "-S", *arguments]
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+def test_the_readmes_examples_run_from_wheels_installed_elsewhere(tmp_path):
+    whole = installed(PROJECT, tmp_path / "whole")
+    client_only = installed(PROJECT / "client", tmp_path / "client")
+    assert (tmp_path / "whole/installed/recordfeed_server/static/index.html").exists()
+    for wheel, expected in {
+        "whole": {"recordfeed", "recordfeed_engine", "recordfeed_server"},
+        "client": {"recordfeed"},
+    }.items():
+        names = os.listdir(tmp_path / wheel / "installed")
+        assert {name for name in names if not name.endswith(".dist-info")} == expected
+    (_, local), (_, remote) = blocks(PROJECT / "README.md", "python")
+    (_, local_output), (_, remote_output) = blocks(PROJECT / "README.md", "text")
+
+    result = run(whole | {"RECORDFEED_CACHE_DIR": str(tmp_path / "cache")}, tmp_path, "-c", local)
+    assert result.stdout == local_output, result.stderr
     assert "compiling the kernels" in result.stderr
+    for code in (local, "import recordfeed; recordfeed.local()"):
+        assert "run `pip install .`" in run(client_only, tmp_path, "-c", code).stderr
+
+    command = [sys.executable, "-S", "-m", "recordfeed_server", "demo", "--port", "0"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=whole, stdout=subprocess.PIPE, text=True
+    ) as demo:
+        try:
+            shown = "".join(takewhile(lambda line: "Ctrl-C" not in line, demo.stdout))
+            assert "Streamed 2,000 records in 8 batches" in shown
+            url = re.search(r"Open (\S+)/ in", shown)[1]
+            result = run(client_only, tmp_path, "-c", remote.replace("http://127.0.0.1:8000", url))
+            assert result.stdout == remote_output, result.stderr
+        finally:
+            demo.terminate()
+
+    for name in ("cat", "dog"):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        Image.new("RGB", (9, 9)).save(tmp_path / "pets" / name / "1.jpg")
+    result = run(whole, tmp_path, "-m", "recordfeed_server", "convert", "pets/", "shards/train")
+    assert result.returncode == 0, result.stderr
+    result = run(whole, tmp_path, "-c", result.stdout[result.stdout.index("# To stream") :])
+    assert result.stdout == "2 ['image', 'label']\n", result.stderr
