@@ -1,22 +1,31 @@
 # From the repository's root: docker build -f docker/Dockerfile -t recordfeed .
 # BASE is any glibc image whose `python3` is 3.11 or later and has `venv`.
 ARG BASE=python:3.11-slim-bookworm
+# `standard` takes BASE's Python. `free-threaded` takes conda-forge's CPython 3.14 without the GIL.
+ARG PYTHON=standard
 
-FROM ${BASE} AS build
+FROM ${BASE} AS standard
+RUN python3 -m venv /opt/recordfeed
+
+FROM ${BASE} AS free-threaded
+COPY --from=docker.io/mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
+RUN micromamba create --yes --quiet --prefix /opt/recordfeed --channel conda-forge \
+    python-freethreading=3.14 pip
+
+FROM ${PYTHON} AS build
 # For a build from a mirror, or from a folder of wheels.
 ARG PIP_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
 ENV PATH=/opt/recordfeed/bin:$PATH PIP_NO_CACHE_DIR=1 RECORDFEED_CACHE_DIR=/opt/recordfeed/kernels
 COPY docker/requirements.txt /tmp/
-RUN python3 -m venv /opt/recordfeed \
-    && pip install --only-binary :all: --no-deps --requirement /tmp/requirements.txt
+RUN pip install --only-binary :all: --no-deps --requirement /tmp/requirements.txt
 COPY . /source
 RUN pip install --no-deps /source && pip check && python -m recordfeed_engine.core.warmup
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin recordfeed \
-    && install -d /data && install -d -o recordfeed -g recordfeed /state
+    && install -d /data && install -d -o recordfeed -g recordfeed /state /cache
 COPY --from=build /opt/recordfeed /opt/recordfeed
 COPY docker/healthcheck.py /opt/recordfeed/
 # Numba needs a writable copy of its cache, and /dev/shm is writable under a read-only root.
@@ -30,7 +39,7 @@ ENV PATH=/opt/recordfeed/bin:$PATH \
 USER 10001:10001
 WORKDIR /data
 EXPOSE 8000
-HEALTHCHECK --interval=15s --timeout=5s --start-period=120s \
+HEALTHCHECK --interval=15s --timeout=5s --start-period=30s \
     CMD ["python", "/opt/recordfeed/healthcheck.py"]
 ENTRYPOINT ["recordfeed"]
 CMD ["serve"]

@@ -10,6 +10,9 @@ services:
     environment:
       RECORDFEED_TOKEN: ${RECORDFEED_TOKEN:?choose the token that clients will send}
       RECORDFEED_MEMORY_LIMIT: 4GiB
+      # Plain copies of compressed or remote files.
+      RECORDFEED_DATA_CACHE: /cache/data
+      RECORDFEED_DATA_CACHE_BYTES: 50GiB
     ports:
       - 127.0.0.1:8000:8000
     volumes:
@@ -18,6 +21,7 @@ services:
         target: /data
         read_only: true
       - state:/state
+      - cache:/cache
     mem_limit: 6g
     read_only: true
     cap_drop: [ALL]
@@ -27,3 +31,4 @@ services:
 
 volumes:
   state:
+  cache:

@@ -1,11 +1,16 @@
 # Set `image` and RECORDFEED_ROOT, and make the secret first:
 #   kubectl create secret generic recordfeed --from-literal=token="$(openssl rand -hex 24)"
+#
+# Streams go to http://recordfeed:8000, which spreads them over the replicas. Named streams and
+# snapshots live on one server, so they go to the address in RECORDFEED_PRIMARY.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: recordfeed
 spec:
   replicas: 3
+  serviceName: recordfeed-pods
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: recordfeed}
   template:
@@ -21,6 +26,7 @@ spec:
         runAsUser: 10001
         runAsGroup: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -36,6 +42,10 @@ spec:
           env:
             - {name: RECORDFEED_ROOT, value: "s3://my-bucket/records"}
             - {name: RECORDFEED_MEMORY_LIMIT, value: 4GiB}
+            - {name: RECORDFEED_PRIMARY, value: "http://recordfeed-0.recordfeed-pods:8000"}
+            - {name: RECORDFEED_DATA_CACHE, value: /cache/data}
+            # The image's kernels fit only the CPU model that built it.
+            - {name: RECORDFEED_CACHE_DIR, value: /state/kernels}
             - {name: RECORDFEED_LOG_FORMAT, value: json}
             - name: RECORDFEED_TOKEN
               valueFrom:
@@ -49,7 +59,7 @@ spec:
           startupProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 2
-            failureThreshold: 90
+            failureThreshold: 30
           readinessProbe:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
@@ -64,15 +74,33 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /state}
-      volumes:
-        - name: state
-          emptyDir: {}
+            - {name: cache, mountPath: /cache}
+  volumeClaimTemplates:
+    - metadata: {name: state}  # snapshots, indexes and kernels
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 50Gi}}
+    - metadata: {name: cache}  # plain copies of the data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: 200Gi}}
 ---
 apiVersion: v1
 kind: Service
 metadata:
   name: recordfeed
 spec:
+  selector: {app: recordfeed}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+# Gives each replica a name of its own.
+apiVersion: v1
+kind: Service
+metadata:
+  name: recordfeed-pods
+spec:
+  clusterIP: None
   selector: {app: recordfeed}
   ports:
     - {name: http, port: 8000, targetPort: http}

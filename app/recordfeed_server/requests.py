@@ -55,7 +55,7 @@ def memory_of(connection: HTTPConnection) -> Allowance:
 def require_primary(connection: HTTPConnection) -> None:
     """Named streams and snapshots live on one server. If each replica behind a balancer made its
     own stream of one name, the consumers together would get every record several times."""
-    if primary := connection.app.state.settings.primary:
+    if primary := connection.app.state.settings.primary_elsewhere():
         raise InvalidArgument(
             f"this is one of several replicas; named streams and snapshots are at {primary}",
             primary=primary,

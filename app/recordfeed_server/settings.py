@@ -3,8 +3,10 @@
 import hashlib
 import ipaddress
 import os
+import socket
 from pathlib import Path
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import ByteSize, Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -55,6 +57,7 @@ class Settings(BaseSettings, Limits):
     no_auth: bool = Field(default=False, description="Admit anyone who can connect, with no token.")
     primary: str | None = Field(
         default=None,
+        pattern=r"^https?://[^\s/]+\S*$",
         description="Behind a balancer: the URL of the server for named streams and snapshots.",
     )
     tls_cert: FilePath | None = Field(default=None, description="A PEM certificate chain.")
@@ -80,6 +83,12 @@ class Settings(BaseSettings, Limits):
         """By default one for all ROOTs, since an index belongs to its file, however it is found."""
         state = self.state_folder()
         return state and (state if self.state_dir else state.parent) / "index"
+
+    def primary_elsewhere(self) -> str | None:
+        """The primary's URL, unless it names this host, so that all replicas can be set alike."""
+        host = urlsplit(self.primary or "").hostname or ""
+        is_here = host.partition(".")[0] == socket.gethostname().lower().partition(".")[0]
+        return None if is_here else self.primary
 
     def protect_state(self) -> None:
         """Close what is stored already to other accounts. A --state-dir may have other uses, so

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from recordfeed_engine.core.kernel_cache import CACHE_FOLDER
+from recordfeed_server.settings import Settings
 from tests.support.http import Server
 from tests.support.network import require
 from tests.support.records import write_ids
@@ -33,17 +35,28 @@ def test_the_compose_file_is_valid_and_needs_a_token(tmp_path):
     env = os.environ | {"RECORDFEED_DATA": str(tmp_path), "RECORDFEED_TOKEN": ""}
     assert b"RECORDFEED_TOKEN" in subprocess.run(command, env=env, capture_output=True).stderr
     config = json.loads(subprocess.check_output(command, env=env | {"RECORDFEED_TOKEN": "fake"}))
-    data, _ = config["services"]["recordfeed"]["volumes"]
+    data, state, cache = config["services"]["recordfeed"]["volumes"]
+    assert (state["target"], cache["target"]) == ("/state", "/cache")
     assert (data["source"], data["target"], data["read_only"]) == (str(tmp_path), "/data", True)
 
 
-def test_the_kubernetes_manifests_are_valid():
+def test_the_kubernetes_manifests_are_valid_and_keep_state_on_one_replica(monkeypatch):
     validator = pytest.importorskip("kubernetes_validate")
     yaml = pytest.importorskip("yaml")
-    deployment, *others = yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text())
-    for manifest in (deployment, *others):
+    servers, *others = yaml.safe_load_all((DOCKER / "kubernetes.yaml").read_text())
+    for manifest in (servers, *others):
         validator.validate(manifest, "1.33", strict=True)
-    assert deployment["spec"]["template"]["spec"]["enableServiceLinks"] is False
+    pod = servers["spec"]["template"]["spec"]
+    assert pod["enableServiceLinks"] is False
+    [container] = pod["containers"]
+    claimed = {claim["metadata"]["name"] for claim in servers["spec"]["volumeClaimTemplates"]}
+    assert {mount["name"] for mount in container["volumeMounts"]} == claimed == {"state", "cache"}
+
+    [primary] = [each["value"] for each in container["env"] if each["name"].endswith("_PRIMARY")]
+    for replica, elsewhere in enumerate([None, primary, primary]):
+        hostname = f"{servers['metadata']['name']}-{replica}"
+        monkeypatch.setattr(socket, "gethostname", lambda name=hostname: name)
+        assert Settings(primary=primary).primary_elsewhere() == elsewhere
 
 
 def test_a_read_only_kernel_cache_is_used_and_no_copy_is_left(tmp_path):

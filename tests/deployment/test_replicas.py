@@ -1,5 +1,6 @@
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -91,3 +92,13 @@ def test_servers_that_were_never_reached_are_all_named():
     urls = [f"http://127.0.0.1:{free_port()}" for _ in range(2)]
     with pytest.raises(recordfeed.Error, match=f"cannot reach {urls[0]}, {urls[1]}"):
         recordfeed.Client(urls, retry_seconds=0).files(".")
+
+
+def test_behind_nginx_six_consumers_get_each_record_once(replicas, tmp_path):
+    require("nginx")
+    options = {"file_pattern": ".", "features": ["id"], "num_epochs": 1}
+    with nginx(tmp_path, replicas) as url, ThreadPoolExecutor(6) as consumers:
+        queues = [recordfeed.Client(url).queue("scoring", **options) for _ in range(6)]
+        shares = consumers.map(lambda queue: [n for batch in queue for n in batch["id"]], queues)
+        ids = sorted(n for share in shares for n in share)
+    assert ids == sorted(replicas[0].ids(file_pattern="."))
