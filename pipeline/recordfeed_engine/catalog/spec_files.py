@@ -108,6 +108,11 @@ def _read_vocabulary(dtype: DType, path: str, contents: bytes) -> Tensor:
     for number, line in enumerate(re.split(r"\r\n?|\n", text.rstrip("\r\n")), 1):
         if not line:
             raise refusal(f"has an empty line {number}, which would shift the ids after it")
+        if dtype is not INT64 and line.strip() and line.endswith((" ", "\t")):
+            remedy = "remove that or, if it is meant, give the list as `vocabulary`"
+            raise refusal(
+                f"has white space after {quoted(line.strip())} in line {number}; {remedy}"
+            )
         try:
             entry = np.int64(line) if dtype is INT64 else line.encode()
         except (ValueError, OverflowError):

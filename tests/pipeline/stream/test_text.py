@@ -229,6 +229,7 @@ def test_a_vocabulary_file_gives_each_entry_its_line(read, folder, contents):
     [
         ("string", b"\n", "has no entries"),
         ("string", b"p\n\nq\n", "has an empty line 2"),
+        ("string", b" \nq \n", "has white space after 'q' in line 2"),
         ("string", b"p\nq\np\n", "has 'p' twice, in lines 1 and 3"),
         ("string", "p\nq".encode("utf-16"), "is not UTF-8 text"),
         ("int64", b"1\nq\n", "has 'q' in line 2, which is no int64"),
