@@ -11,7 +11,8 @@ from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints
 from recordfeed_engine.core.tensors.types import Features, Strings, splits_of
 
 Admit: TypeAlias = Callable[[int], None]
-"""Told the bytes that are about to be allocated; raises if they are too many."""
+"""A function to call with the bytes that are about to be allocated, or with a negative number
+for bytes that have been freed. It raises if they would be too many."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +66,7 @@ class Parser(Protocol):
     """Makes batches from records. Many threads call one at once."""
 
     def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
-        """The batch's features and its `size`. Raises Unparsable."""
+        """Return the batch's features and its `size`. Raises Unparsable."""
 
 
 class RawRecords:

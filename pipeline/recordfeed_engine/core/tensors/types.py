@@ -21,7 +21,7 @@ NO_BYTES = np.empty(0, np.uint8)
 
 
 def splits_of(lengths: Array) -> Ints:
-    """Where each piece starts, then where the last one ends."""
+    """Return where each piece starts, and then where the last one ends."""
     splits = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=splits[1:])
     return splits
@@ -63,7 +63,7 @@ class Strings:
 
     @property
     def pieces(self) -> list[memoryview]:
-        """The same bytes as `data`, without joining them."""
+        """Return the same bytes as `data`, without joining them."""
         return self._data if isinstance(self._data, list) else [self._data.data]
 
     @property
@@ -128,7 +128,7 @@ def kind_of(feature: Feature) -> str:
 
 
 def parts_of(name: str, feature: Feature) -> dict[str, Tensor]:
-    """A feature's tensors under their flat names, such as `tokens:row_splits:0`."""
+    """Return a feature's tensors under their flat names, such as `tokens:row_splits:0`."""
     if isinstance(feature, Ragged):
         splits = {f"{name}:row_splits:{n}": part for n, part in enumerate(feature.row_splits)}
         return {f"{name}:values": feature.values, **splits}
