@@ -96,6 +96,7 @@ class Membership:
             ack = "" if consumer.finished is None else f"&ack={consumer.finished}"
             head = yield from attempts.request("POST", path + ack)
             if head.status == 204:
+                consumer.finished = None  # a later stream of this name has batches of its own
                 return
             message = yield from _decoded(attempts, decoder, (yield from _body(head)))
             if isinstance(message, Batch):
