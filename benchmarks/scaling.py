@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
@@ -19,7 +18,7 @@ from benchmarks.datasets import options_of
 from benchmarks.server import ServerProcess
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.base import File
-from recordfeed_engine.order import cursor_1
+from recordfeed_engine.order import cursor_body
 from recordfeed_engine.order.cursor import Cursors, unwrap
 from recordfeed_engine.order.global_order import Permuted
 
@@ -103,6 +102,7 @@ def many_streams(root):
 
 def memory(root):
     tenfold = {"file_pattern": datasets.link_copies(root, "tabular", 10), "num_epochs": 1}
+    tenfold["allow"] = ["duplicate_files"]
     for label, workload, changes in (
         ("tabular, 1 epoch", "tabular", {"num_epochs": 1}),
         ("tabular, 2 epochs", "tabular", {"num_epochs": 2}),
@@ -224,6 +224,7 @@ def large_index(root):
         for copy in range(1, 1000):
             (folder / f"{copy:04d}").hardlink_to(folder / "0000")
     options = {"file_pattern": folder.name, "shuffle": "global", "max_batches": 1}
+    options["allow"] = ["duplicate_files"]
     with (
         tempfile.TemporaryDirectory() as state,
         ServerProcess(root, "--state-dir", state) as server,
@@ -240,19 +241,13 @@ def large_index(root):
         first = next(iter(recordfeed.Client(server.url).stream(**options)))
         print(f"loaded by another server: a peak of {memory_of(server, 'VmHWM') - idle:.0f} MB")
         # Streaming that far would take minutes, and a cursor is only its place.
-        body = unwrap(first.cursor)
-        settings = dict(
-            zip(cursor_1.FILES, Source(None, _listed(folder), None).digests, strict=True)
-        )
-        settings = {
-            "shard_index": 0,
-            "num_shards": 1,
-            "file_random_seed": 301,
-            "shuffle": "global",
-        } | settings
+        body = cursor_body.read(unwrap(first.cursor)[1])
+        digests = Source(None, _listed(folder), None).digests
+        settings = {"shard_index": 0, "num_shards": 1, "file_random_seed": 301, "shuffle": "global"}
+        settings |= zip(("files", "names", "sizes"), digests, strict=True)
         for percent in (10, 90):
             place = Permuted(0, percent * 1_000_000, body.numbers[-1])
-            resumed, runs = options | {"cursor": Cursors(settings, {}).write(place, 0)}, []
+            resumed, runs = options | {"cursor": Cursors(settings, {}, {}).write(place, 0)}, []
             for _ in range(9):
                 start = time.perf_counter()
                 consume(server.url, **resumed)
@@ -305,7 +300,6 @@ PARTS = [
 ]
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "duplicate_files")  # large datasets here are made of links
     datasets.write_missing(sys.argv[1])
     for part in PARTS:
         if part.__name__ in sys.argv[2:] or len(sys.argv) == 2:

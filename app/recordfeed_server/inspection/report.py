@@ -7,9 +7,9 @@ from typing import Any, NoReturn, TypeVar
 
 import anyio
 
+from recordfeed_engine.catalog.catalog import Choices
 from recordfeed_engine.catalog.choice import Choice
 from recordfeed_engine.catalog.describing import (
-    Choices,
     choices_of,
     codes_to_allow,
     description_of,
@@ -63,7 +63,7 @@ async def report_on(request: Request, engine: Engine, pattern: str | list[str]) 
     sampled = 2 * min(source.total_bytes, SAMPLE_BYTES)
     describe = partial(description_of, catalog, choices, values=True)
     description = await _watched(engine, "Sampling", sampled, describe)
-    await catalog.selector(choice.where, None, [source], Doubts())  # refuses a wrong `where`
+    await catalog.selector(choice.where, None, source, Doubts())  # refuses a wrong `where`
     counts = damage = None
     try:
         if request.count or (choice.dataset and not choice.where):

@@ -67,7 +67,7 @@ async def _record_files(engine: Engine, options: FilesOptions) -> _Found:
     if options.count or (choice.dataset and not choice.where):  # which declares its counts
         has_specs = choice.where and (options.features or options.sequence_features)
         columns = await catalog.columns(options, {None: choice}) if has_specs else []
-        await catalog.selector(choice.where, None, [choice.source], doubts, columns)
+        await catalog.selector(choice.where, None, choice.source, doubts, columns)
         counts = await catalog.count_chosen(choice, catalog.deadline(), columns)
     return choice.source, counts, {"warnings": [*choice.source.warnings, *doubts.warnings]}
 

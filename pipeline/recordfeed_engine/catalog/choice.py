@@ -1,7 +1,7 @@
 """Some of the records of some files."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Choice:
     source: Source
     split: Split | None = None
     where: Where | None = None
+    keys: Mapping[str, str | None] = field(default_factory=dict)  # a mixed source's option
 
     @property
     def dataset(self) -> Dataset | None:

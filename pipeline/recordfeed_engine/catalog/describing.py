@@ -1,40 +1,36 @@
 """What /v1/schema and `inspect` say of a source, or of a mix's sources."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from recordfeed_engine.batch.selection.split import ALL, LenientSplit
-from recordfeed_engine.catalog.catalog import Catalog
+from recordfeed_engine.catalog.catalog import Catalog, Choices, declared_by
 from recordfeed_engine.catalog.choice import Choice
 from recordfeed_engine.catalog.survey.declared import Declared, Specs
 from recordfeed_engine.catalog.survey.inference import Survey
 from recordfeed_engine.catalog.survey.sampling import findings_of
-from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.options.features import FeatureOptions
 from recordfeed_engine.options.sources import MixOptions
 
-Choices = Mapping[str | None, Choice]
-"""By source. A lone source has no name."""
-
 
 async def choices_of(catalog: Catalog, options: MixOptions) -> Choices:
     """Find the files as a stream does, but a TFDS folder needs neither `split` nor every shard."""
-    choices = {}
-    for name, own in options.each_source().items():
+    each_source = options.each_source()
+    for name, own in each_source.items():
         if own.tfds is not None:
             split = LenientSplit(own.split.canonical if own.split else ALL)
-            own = own.model_copy(update={"split": split})
-        try:
-            choices[name] = await catalog.choose(own)
-        except Error as error:
-            raise error.within(name) from None
-    return choices
+            each_source[name] = own.model_copy(update={"split": split})
+    sources = await catalog.list_each(each_source)
+    return {
+        name: Choice(sources[name], own.split, own.where, options.keys_of(name))
+        for name, own in each_source.items()
+    }
 
 
 async def specs_of(catalog: Catalog, choices: Choices, options: FeatureOptions) -> Specs:
     """Those that the options leave to inference, or else all."""
-    known: Survey | Declared = _declared(choices) or await catalog.merged_survey(choices)
+    known: Survey | Declared = declared_by(choices) or await catalog.merged_survey(choices, options)
     if options.needs_inference:
         return await catalog.resources.compute.run(known.specs, options)
     return await catalog.resources.compute.run(known.all_specs)
@@ -42,17 +38,26 @@ async def specs_of(catalog: Catalog, choices: Choices, options: FeatureOptions) 
 
 async def description_of(catalog: Catalog, choices: Choices, values: bool) -> dict[str, Any]:
     """All but the specs. Without `values`, it reads no more than inference does."""
-    sampled = values or not _declared(choices)
+    sampled = values or not declared_by(choices)
     if None in choices:
         return await _describe(catalog, choices[None], sampled, values)
-    merged = await catalog.merged_survey(choices) if sampled else None
+    # A mix's sources are described from their small samples, unless their values are wanted.
+    small = await catalog.surveys(choices) if sampled and not values else {}
     sources: dict[str | None, dict[str, Any]] = {}
     warnings, damage = [], None
     for name, choice in choices.items():
-        sources[name] = own = await _describe(catalog, choice, sampled, values)
+        sources[name] = own = await _describe(catalog, choice, sampled, values, small.get(name))
         warnings += own.pop("warnings")
         damage = damage or own["damage"]
-    statistics = await catalog.resources.compute.run(merged.statistics) if merged else None
+    statistics = None
+    if sampled:
+        surveys = {
+            name or "": small.get(name) or (await catalog.survey(own.source)).renamed(own.keys)
+            for name, own in choices.items()
+        }
+        statistics = await catalog.resources.compute.run(
+            lambda: Survey.merged(surveys).statistics()
+        )
     return {"statistics": statistics, "sources": sources, "damage": damage, "warnings": warnings}
 
 
@@ -61,13 +66,8 @@ def codes_to_allow(warnings: Sequence[Notice]) -> list[str]:
     return sorted({warning["code"] for warning in warnings if warning.get("needs_allow")})
 
 
-def _declared(choices: Choices) -> Declared | None:
-    specs = {name or "": choice.dataset.specs for name, choice in choices.items() if choice.dataset}
-    return Declared.merged(specs) if len(specs) == len(choices) else None
-
-
 async def _describe(
-    catalog: Catalog, choice: Choice, sampled: bool, values: bool
+    catalog: Catalog, choice: Choice, sampled: bool, values: bool, survey: Survey | None = None
 ) -> dict[str, Any]:
     source, dataset, resources = choice.source, choice.dataset, catalog.resources
     warnings: list[Notice] = list(source.warnings)
@@ -76,7 +76,7 @@ async def _describe(
     statistics = damage = None
     damaged_spots, unskippable = 0, {}
     if sampled:
-        survey = await catalog.survey(source)
+        survey = survey or await catalog.survey(source)
         findings = await findings_of(source, survey, resources) if values else None
         statistics = await resources.compute.run(survey.statistics, findings)
         damage = survey.damage and survey.damage.message

@@ -1,6 +1,6 @@
-"""Reads files once, to learn each record's size and what a selector makes of it."""
+"""Reads files once, to learn each record's size and what some selectors make of it."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
+from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance, Meter
 from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.resources import Resources
@@ -23,6 +24,14 @@ from recordfeed_engine.order.index import FileIndex, FileLengths
 
 TOO_LARGE = "give each server a part of the files with num_shards"
 _FAULTS_KEPT = 1000  # of one file
+# Finished files are stored in groups, since a hop between threads costs more than a small file.
+_FILES_PER_GROUP, _BYTES_PER_GROUP = 256, 4 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Indexed:
+    index: FileIndex
+    lengths: list[FileLengths]  # for each selector
 
 
 def compressed(file: File) -> InvalidArgument:
@@ -49,78 +58,103 @@ class _Watched(Source):
 
 
 class _Draft:
-    """One file's, as far as it has been read."""
+    """One file's index and lengths, as far as the file has been read."""
 
-    def __init__(self, path: str, selector: Selector | None) -> None:
+    def __init__(self, path: str, selectors: Sequence[Selector]) -> None:
         self._path = path
-        self._selector = selector
+        self._selectors = selectors
         self._sizes: list[Array] = [np.empty(0, np.uint32)]
-        self._length_type = selector.length_type if selector else np.int32
-        self._lengths: list[Array] = [np.empty(0, self._length_type)]
-        self._faults: dict[int, Error] = {}
-        self._is_cut = False
+        self._lengths: list[list[Array]] = [[np.empty(0, each.length_type)] for each in selectors]
+        self._faults: list[dict[int, Error]] = [{} for _ in selectors]
+        self._is_cut = self._has_damage = False
         self.read = 0  # inflated bytes
 
-    def add_chunk(self, chunk: Chunk, meter: Meter) -> None:
-        self._sizes.append((np.diff(chunk.bounds) - HEADER - FOOTER).astype(np.uint32))
+    def add_sizes(self, chunk: Chunk) -> None:
+        bounds = chunk.bounds
+        self._sizes.append((bounds[1:] - bounds[:-1] - (HEADER + FOOTER)).astype(np.uint32))
         self.read += chunk.nbytes
-        if self._selector:
-            chosen, lengths, faults = self._selector.select(chunk.records(), meter)
-            lengths = np.where(chosen, lengths, NOT_CHOSEN).astype(self._length_type)
-            self._lengths.append(lengths)
+
+    def add_lengths(self, chunk: Chunk, meter: Meter) -> None:
+        records = chunk.records()
+        for selector, all_lengths, kept in zip(
+            self._selectors, self._lengths, self._faults, strict=True
+        ):
+            chosen, lengths, faults = selector.select(records, meter)
+            lengths = np.where(chosen, lengths, NOT_CHOSEN).astype(selector.length_type)
+            all_lengths.append(lengths)
             lengths[list(faults)] = UNREADABLE
-            for index in list(faults)[: max(_FAULTS_KEPT - len(self._faults), 0)]:
+            for index in list(faults)[: max(_FAULTS_KEPT - len(kept), 0)]:
                 offset, number = chunk.place(index)
-                self._faults[number] = faults[index].at(self._path, number, offset)
+                kept[number] = faults[index].at(self._path, number, offset)
             meter.release()
 
     def add_damage(self, damage: Damage) -> None:
         if not damage.skippable:
             raise damage.error.copy()
-        self._is_cut = not damage.size
+        self._is_cut, self._has_damage = damage.loses_rest, True
         self._sizes.append(np.array([max(damage.size - HEADER - FOOTER, 0)], np.uint32))
-        self._lengths.append(np.array([UNREADABLE], np.int32))
-        if len(self._faults) < _FAULTS_KEPT and damage.number >= 0:
-            self._faults[damage.number] = damage.error
+        for lengths, kept in zip(self._lengths, self._faults, strict=True):
+            lengths.append(np.array([UNREADABLE], lengths[0].dtype))
+            if len(kept) < _FAULTS_KEPT and damage.number >= 0:
+                kept[damage.number] = damage.error
 
-    def finished(self, is_plain: bool) -> tuple[FileIndex, FileLengths | None]:
-        index = FileIndex(np.concatenate(self._sizes), is_plain, self._is_cut)
-        return index, self._selector and FileLengths(np.concatenate(self._lengths), self._faults)
+    def finished(self, is_plain: bool) -> Indexed:
+        index = FileIndex(np.concatenate(self._sizes), is_plain, self._is_cut, self._has_damage)
+        return Indexed(
+            index, list(map(FileLengths, map(np.concatenate, self._lengths), self._faults))
+        )
 
 
 async def build(
     source: Source,
     wanted: Sequence[int],
-    selector: Selector | None,
+    selectors: Sequence[Selector],
     plain_only: bool,
     resources: Resources,
     on_progress: Callable[[int], None],
-    on_file: Callable[[int, FileIndex, FileLengths | None], Awaitable[None]],
+    store: Callable[[dict[int, Indexed]], None],
 ) -> None:
-    """`on_progress` is told of stored bytes as they are dealt with."""
+    """Index the `wanted` files of the source.
+
+    `on_progress` is told of stored bytes as they are dealt with. `store` is given the files that
+    are finished, by their numbers, on a thread that may block.
+    """
     own = {each.name: getattr(source, each.name) for each in fields(Source) if each.init}
-    watched, drafts = _Watched(**own, plain_only=plain_only), dict[int, _Draft]()
-    records = 0
+    watched = _Watched(**own, plain_only=plain_only)
+    drafts, ended = dict[int, _Draft](), dict[int, _Draft]()
+    records = ended_bytes = 0
+    bytes_per_record = 4 + sum(np.dtype(each.length_type).itemsize for each in selectors)
+
+    def store_ended() -> None:
+        is_plain = (source.files[number].path not in watched.compressed for number in ended)
+        store(dict(zip(ended, map(_Draft.finished, ended.values(), is_plain), strict=True)))
+        ended.clear()
+
     with (
-        Scan(watched, resources, wanted, skim=selector is None) as scan,
+        Scan(watched, resources, wanted, skim=not selectors) as scan,
         closing(Allowance(resources.budget, "building the index", remedy=TOO_LARGE)) as memory,
     ):
         async for number, item in scan:
             file = source.files[number]
-            draft = drafts.get(number) or drafts.setdefault(number, _Draft(file.path, selector))
+            draft = drafts.get(number) or drafts.setdefault(number, _Draft(file.path, selectors))
             # A compressed file's last part is counted only at its end.
             counted = min(draft.read, file.size)
             if isinstance(item, Chunk):
                 records += len(item)
-                memory.claim(scan, records * (8 if selector else 4))
-                await resources.compute.run(draft.add_chunk, item, Meter(source.limits, memory))
+                memory.claim(scan, records * bytes_per_record)
+                draft.add_sizes(item)
+                if selectors:
+                    meter = Meter(source.limits, memory)
+                    await resources.compute.run(draft.add_lengths, item, meter)
                 on_progress(min(draft.read, file.size) - counted)
             elif isinstance(item, Damage):
                 draft.add_damage(item)
             elif item:
                 raise item.copy()
             else:
-                is_plain = file.path not in watched.compressed
-                await on_file(number, *await resources.compute.run(draft.finished, is_plain))
                 on_progress(file.size - counted)
-                del drafts[number]
+                ended[number], ended_bytes = drafts.pop(number), ended_bytes + file.size
+                if len(ended) >= _FILES_PER_GROUP or ended_bytes >= _BYTES_PER_GROUP:
+                    await resources.disk.run(store_ended)
+                    ended_bytes = 0
+    await resources.disk.run(store_ended)

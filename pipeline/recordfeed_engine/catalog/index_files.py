@@ -1,6 +1,7 @@
 """Indexes as they are kept on disk. They are only a cache, so any doubt means building anew.
 
-A file is a header, four bytes a record, some JSON for faults, and a CRC-32 of all that.
+A file is a header, four bytes a record, some JSON for faults, and a CRC-32 of all that. It is
+written in place: if the writer is killed, the checksum shows that, and the next build replaces it.
 """
 
 import hashlib
@@ -8,7 +9,7 @@ import json
 import logging
 import os
 import struct
-import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from recordfeed_engine.core.errors import DataLoss, InvalidArgument
+from recordfeed_engine.core.private_folders import make_private
 from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.order.index import FileIndex, FileLengths
@@ -25,8 +27,10 @@ log = logging.getLogger("recordfeed")
 
 _MAGIC, _VERSION = b"RFIX", 1
 _HEADER = struct.Struct("<4sHHQ16s")  # magic, version, flags, records, whose it is
-_IS_PLAIN, _IS_CUT, _IS_WIDE = 1, 2, 4  # wide lengths take eight bytes a record
-_SELECTORS_PER_FILE = 64  # so that trying conditions cannot fill the disk
+_IS_PLAIN, _IS_CUT, _IS_WIDE, _HAS_DAMAGE = 1, 2, 4, 8  # wide lengths take eight bytes a record
+# A data file's lengths for different selectors lie in numbered slots, so that trying conditions
+# cannot fill the disk. A selector takes the first that is free of a few that its digest names.
+_SLOTS_TRIED, _FIRST_SLOTS = 8, 64
 _FAULTS = {kind.code: kind for kind in (DataLoss, InvalidArgument)}
 
 
@@ -36,94 +40,109 @@ class IndexFiles:
     def __init__(self, folder: Path | None, root: str) -> None:
         self.folder = folder
         self._root = (root if "://" in root else os.path.realpath(root)).rstrip("/")
-        self._has_warned = False
+        self._has_warned = self._is_prepared = False
 
     def load_index(self, file: File) -> FileIndex | None:
-        if (found := self._load(file, "")) is None:
+        if (found := self._load(self._stem(file) + ".index", [self._owner(file)])) is None:
             return None
         flags, sizes, _ = found
-        return FileIndex(sizes, bool(flags & _IS_PLAIN), bool(flags & _IS_CUT))
+        return FileIndex(sizes, *(bool(flags & bit) for bit in (_IS_PLAIN, _IS_CUT, _HAS_DAMAGE)))
 
     def load_lengths(self, file: File, selector: str) -> FileLengths | None:
-        if (found := self._load(file, selector)) is None:
+        owners = self._owners(file, selector)
+        if (found := self._load(self._slot(file, selector), owners)) is None:
             return None
-        flags, lengths, listed = found
+        _, lengths, listed = found
         faults = {
             details["record"]: _FAULTS[code](message, **details)
             for code, message, details in listed
         }
-        return FileLengths(lengths.view(np.int64 if flags & _IS_WIDE else np.int32), faults)
+        return FileLengths(lengths.view(f"i{lengths.itemsize}"), faults)
 
     def store_index(self, file: File, index: FileIndex) -> bool:
-        flags = _IS_PLAIN * index.is_plain + _IS_CUT * index.is_cut
-        return self._store(file, "", flags, index.sizes, [])
+        """Return whether it could be stored."""
+        flags = _IS_PLAIN * index.is_plain + _IS_CUT * index.is_cut + _HAS_DAMAGE * index.has_damage
+        return self._store(self._stem(file) + ".index", self._owner(file), flags, index.sizes, [])
 
     def store_lengths(self, file: File, selector: str, lengths: FileLengths) -> bool:
         faults = [(each.code, each.message, each.details) for each in lengths.faults.values()]
+        owner = self._owners(file, selector)[bool(faults)]
         flags = _IS_WIDE * (lengths.lengths.itemsize == 8)
-        return self._store(file, selector, flags, lengths.lengths, faults)
+        return self._store(self._slot(file, selector), owner, flags, lengths.lengths, faults)
 
     def forget(self, file: File) -> None:
         if self.folder:
             with suppress(OSError):
-                for path in self.folder.glob(self._path(file, "").stem + ".*"):
+                for path in self.folder.glob(self._stem(file) + ".*"):
                     path.unlink()
 
-    def _path(self, file: File, selector: str) -> Path:
-        assert self.folder is not None
-        name = _digest(self._root + "/" + file.path).hex()
-        slot = _digest(selector)[0] % _SELECTORS_PER_FILE
-        return self.folder / (f"{name}.lengths{slot}" if selector else f"{name}.index")
+    def _stem(self, file: File) -> str:
+        return _digest(self._root + "/" + file.path).hex()
 
-    def _owner(self, file: File, selector: str) -> bytes:
-        # What a selector found names the file as this ROOT does.
-        return _digest(
-            self._root + "/" + file.path,
-            file.size,
-            file.version,
-            selector and (selector, file.path),
-        )
+    def _owner(self, file: File, selector: object = "") -> bytes:
+        return _digest(self._root + "/" + file.path, file.size, file.version, selector)
 
-    def _load(self, file: File, selector: str) -> tuple[int, Array, Any] | None:
+    def _owners(self, file: File, selector: str) -> tuple[bytes, bytes]:
+        """Lengths fit any ROOT, unless they have faults, which name the file as one ROOT does."""
+        return self._owner(file, selector), self._owner(file, (selector, file.path))
+
+    def _slot(self, file: File, selector: str) -> str:
+        """Name the slot that holds these lengths, or else the one to put them in."""
+        first, *others = _digest(selector)[:_SLOTS_TRIED]
+        stem, owners = self._stem(file), self._owners(file, selector)
+        names = [f"{stem}.lengths{slot}" for slot in (first % _FIRST_SLOTS, *others)]
+        for name in names if self.folder else ():
+            try:
+                with open(f"{self.folder}/{name}", "rb", buffering=0) as stored:
+                    if _HEADER.unpack(stored.read(_HEADER.size))[-1] in owners:
+                        return name
+            except (OSError, struct.error):
+                return name
+        return names[-1]
+
+    def _load(self, name: str, owners: Sequence[bytes]) -> tuple[int, Array, Any] | None:
         if self.folder is None:
             return None
         try:
-            data = self._path(file, selector).read_bytes()
+            with open(f"{self.folder}/{name}", "rb", buffering=0) as stored:
+                data = stored.readall()
             magic, version, flags, count, owner = _HEADER.unpack_from(data)
         except (OSError, struct.error):
             return None
-        if (magic, version, owner) != (_MAGIC, _VERSION, self._owner(file, selector)):
+        if (magic, version) != (_MAGIC, _VERSION) or owner not in owners:
             return None
         if zlib_ng.crc32(memoryview(data)[:-4]).to_bytes(4, "little") != data[-4:]:
             return None
         values = np.frombuffer(data, "<u8" if flags & _IS_WIDE else "<u4", count, _HEADER.size)
         return flags, values, json.loads(data[_HEADER.size + values.nbytes : -4])
 
-    def _store(self, file: File, selector: str, flags: int, values: Array, faults: Any) -> bool:
+    def _store(self, name: str, owner: bytes, flags: int, values: Array, faults: Any) -> bool:
         if self.folder is None:
             return False
-        header = _HEADER.pack(_MAGIC, _VERSION, flags, len(values), self._owner(file, selector))
+        header = _HEADER.pack(_MAGIC, _VERSION, flags, len(values), owner)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".", delete=False) as draft:
-                try:
-                    checksum = 0
-                    for piece in (header, values.data, json.dumps(faults).encode()):
-                        draft.write(piece)
-                        checksum = zlib_ng.crc32(piece, checksum)
-                    draft.write(checksum.to_bytes(4, "little"))
-                    draft.flush()
-                    os.chmod(draft.name, 0o644)  # it may be built by another user than the server's
-                    os.replace(draft.name, self._path(file, selector))
-                except OSError:
-                    os.unlink(draft.name)
-                    raise
+            if not self._is_prepared or not self.folder.exists():  # it may be deleted at any time
+                self._prepare(self.folder)
+            with open(f"{self.folder}/{name}", "wb") as stored:
+                checksum = 0
+                for piece in (header, values.data, json.dumps(faults).encode()):
+                    stored.write(piece)
+                    checksum = zlib_ng.crc32(piece, checksum)
+                stored.write(checksum.to_bytes(4, "little"))
         except OSError as error:
             if not self._has_warned:
                 log.warning("indexes are kept only in memory: %s", error)
             self._has_warned = True
             return False
         return True
+
+    def _prepare(self, folder: Path) -> None:
+        make_private(folder)
+        self._is_prepared = True
+        # An older release wrote a hidden draft first, which stayed for ever if it was killed.
+        for draft in folder.glob(".*"):
+            with suppress(OSError):
+                draft.unlink()
 
 
 def _digest(*described: object) -> bytes:

@@ -4,16 +4,16 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import anyio
 
 from recordfeed_engine.batch.selection.selector import Selector
-from recordfeed_engine.catalog.index_building import TOO_LARGE, build, compressed
+from recordfeed_engine.catalog.background import Background, Progress
+from recordfeed_engine.catalog.index_building import TOO_LARGE, Indexed, build, compressed
 from recordfeed_engine.catalog.index_files import IndexFiles
-from recordfeed_engine.core.errors import DataLoss, Error, Unavailable, reportable
+from recordfeed_engine.core.errors import DataLoss, Error
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance, Budget
 from recordfeed_engine.core.resources import Resources
@@ -21,9 +21,9 @@ from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.order.index import FileIndex, FileLengths
 
-_BUILDS_AT_ONCE = 2
-_SECONDS_TO_COLLECT = 20  # for those who were told to ask again
-_IDLE_BYTES, _IDLE_INDEXES = 128 * MIB, 1024
+# A large build keeps the storage busy by itself, while a small one mostly waits for answers.
+_LARGE_BUILDS_AT_ONCE, _SMALL_BUILDS_AT_ONCE, _SMALL_BUILD_BYTES = 2, 16, 16 * MIB
+_IDLE_BYTES, _IDLE_INDEXES = 128 * MIB, 2048
 
 
 @dataclass(eq=False)
@@ -53,31 +53,47 @@ class SourceIndex:
         )
 
     def fault(self, source: Source, file: int, number: int) -> Error:
-        """Of a record that is UNREADABLE."""
+        """Return what is wrong with a record whose length is UNREADABLE."""
         if known := self.lengths[file].faults.get(number):
             return known.copy()
         error = DataLoss("it is damaged, or a value that chooses or measures it cannot be read")
         return error.at(source.files[file].path, number, self.files[file].place(number).offset)
 
 
-@dataclass
-class Build:
-    total: int  # stored bytes
-    done: int = 0
-    asked: float = 0
-    finished: anyio.Event = field(default_factory=anyio.Event)
-    result: SourceIndex | Error | None = None
+@dataclass(eq=False)
+class Indexing:
+    """The work of getting one source's index for each of some selectors, in one reading."""
+
+    source: Source
+    selectors: Sequence[Selector | None]
+    plain_only: bool  # a compressed file is refused
+    bytes_done: int = 0  # stored bytes whose indexes are loaded or built
+    lock: anyio.Lock = field(default_factory=anyio.Lock)
+
+    def advance(self, size: int) -> None:
+        self.bytes_done += size
+
+    def key_for(self, selector: Selector | None) -> Hashable:
+        return self.source.identity, selector and selector.identity, self.plain_only
+
+
+def share_done(indexings: Sequence[Indexing]) -> float:
+    total = sum(each.source.total_bytes for each in indexings)
+    return sum(each.bytes_done for each in indexings) / max(total, 1)
 
 
 class Indexer:
     def __init__(self, folder: Path | None, root: str, resources: Resources) -> None:
         self.stored = IndexFiles(folder, root)
-        self.builds: dict[Hashable, Build] = {}
         self._resources = resources
-        self._building = anyio.CapacityLimiter(_BUILDS_AT_ONCE)
-        self._indexes: WeakValueDictionary[File, FileIndex] = WeakValueDictionary()
+        self._large_builds = anyio.Semaphore(_LARGE_BUILDS_AT_ONCE)
+        self._small_builds = anyio.Semaphore(_SMALL_BUILDS_AT_ONCE)
+        self._background: Background[SourceIndex] = Background(resources.tasks)
+        self._indexings: WeakValueDictionary[Hashable, Indexing] = WeakValueDictionary()
+        self._file_indexes: WeakValueDictionary[File, FileIndex] = WeakValueDictionary()
         self._in_use: WeakValueDictionary[Hashable, SourceIndex] = WeakValueDictionary()
         self._recent: OrderedDict[Hashable, SourceIndex] = OrderedDict()
+        self._recent_bytes = 0
 
     async def get(
         self,
@@ -87,112 +103,114 @@ class Indexer:
         deadline: float = math.inf,
     ) -> SourceIndex:
         """At the deadline it raises Unavailable with `progress`, and the build goes on."""
-        key = source.identity, selector and selector.identity, plain_only
-        if key in self.builds:
-            self.builds[key].asked = anyio.current_time()
-        if index := self._in_use.get(key):
+        indexing = self.indexing(source, [selector], plain_only)
+        if index := self._in_use.get(indexing.key_for(selector)):
             return index
-        if key not in self.builds:
-            self.builds[key] = Build(source.total_bytes)
-            self._resources.tasks.start(partial(self._run, key, source, selector, plain_only))
-        started = self.builds[key]
-        with anyio.CancelScope(deadline=deadline):
-            await started.finished.wait()
-        if isinstance(started.result, Error):
-            if self.builds.get(key) is started:  # whoever asks next gets a fresh try
-                del self.builds[key]
-            raise started.result.copy()
-        if started.result is None:
-            progress = started.done / max(started.total, 1)
-            raise Unavailable("the index is being built; ask again", progress=progress)
-        return started.result
+
+        async def work(progress: Progress) -> SourceIndex:
+            progress.follow(lambda: share_done([indexing]))
+            return (await self.finish(indexing))[0]
+
+        return await self._background.result(indexing.key_for(selector), work, deadline)
+
+    def indexing(
+        self, source: Source, selectors: Sequence[Selector | None], plain_only: bool
+    ) -> Indexing:
+        """Return the work that `finish` will do. All who want the same indexes get the same."""
+        new = Indexing(source, selectors, plain_only)
+        return self._indexings.setdefault(tuple(map(new.key_for, selectors)), new)
+
+    async def finish(self, indexing: Indexing) -> list[SourceIndex]:
+        """Return an index for each of its selectors."""
+        async with indexing.lock:
+            selectors = {indexing.key_for(each): each for each in indexing.selectors}
+            found = {key: index for key in selectors if (index := self._in_use.get(key))}
+            if lacking := {key: each for key, each in selectors.items() if key not in found}:
+                made = await self._load_or_build(indexing, list(lacking.values()))
+                for key, index in zip(lacking, made, strict=True):
+                    found[key] = index
+                    self._keep(key, index)
+            indexing.bytes_done = indexing.source.total_bytes
+        return [found[indexing.key_for(each)] for each in indexing.selectors]
+
+    async def known_counts(self, files: Sequence[File]) -> list[int | None]:
+        """Return the records in each file that has an index which shows no damage."""
+
+        def count(file: File) -> int | None:
+            index = self._file_indexes.get(file) or self.stored.load_index(file)
+            return None if index is None or index.is_cut or index.has_damage else len(index)
+
+        return await self._resources.disk.run(list, map(count, files))
 
     async def forget(self, file: File) -> None:
-        """It does not fit the file, which has changed without showing it."""
-        self._indexes.pop(file, None)
+        """Drop the index of a file that it does not fit, since that changed without showing it."""
+        self._file_indexes.pop(file, None)
         self._in_use.clear()
         self._recent.clear()
-        self.builds = {key: each for key, each in self.builds.items() if each.result is None}
+        self._recent_bytes = 0
         await self._resources.disk.run(self.stored.forget, file)
 
-    async def _run(
-        self, key: Hashable, source: Source, selector: Selector | None, plain_only: bool
-    ) -> None:
-        started = self.builds[key]
-        try:
-            started.result = await self._load_or_build(source, selector, plain_only, started)
-            self._keep(key, started.result)
-        except Exception as failure:
-            started.result = reportable(failure)
-        started.finished.set()
-        started.asked = anyio.current_time()
-        is_at_hand = key in self._recent and self._recent[key].is_stored
-        while not is_at_hand and anyio.current_time() < started.asked + _SECONDS_TO_COLLECT:
-            await anyio.sleep_until(started.asked + _SECONDS_TO_COLLECT)
-        if self.builds.get(key) is started:
-            del self.builds[key]
-
     def _keep(self, key: Hashable, index: SourceIndex) -> None:
-        """A large one is kept only while it is in use, unless it could not be stored."""
+        """A large index is kept only while it is in use, unless it could not be stored."""
         self._in_use[key] = index
-        if index.nbytes <= _IDLE_BYTES or not index.is_stored:
+        if key not in self._recent and (index.nbytes <= _IDLE_BYTES or not index.is_stored):
             self._recent[key] = index
+            self._recent_bytes += index.nbytes
         while len(self._recent) > 1 and (
-            len(self._recent) > _IDLE_INDEXES
-            or sum(each.nbytes for each in self._recent.values()) > _IDLE_BYTES
+            len(self._recent) > _IDLE_INDEXES or self._recent_bytes > _IDLE_BYTES
         ):
-            self._recent.popitem(last=False)
+            self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
 
     async def _load_or_build(
-        self, source: Source, selector: Selector | None, plain_only: bool, started: Build
-    ) -> SourceIndex:
-        disk, files = self._resources.disk, source.files
-        indexes = [self._indexes.get(file) for file in files]
-        lengths: list[FileLengths | None] = [None] * len(files) if selector else []
-        await disk.run(self._load, files, selector, indexes, lengths)
-        missing, is_stored = [], True
-        for number, (file, index) in enumerate(zip(files, indexes, strict=True)):
-            if index is not None and plain_only and not index.is_plain:
-                raise compressed(file)
-            if index is None or (selector and lengths[number] is None):
-                missing.append(number)
-                continue
-            started.done += file.size
-            if not index.is_cut:
-                source.check_count(number, len(index))
+        self, indexing: Indexing, wanted: Sequence[Selector | None]
+    ) -> list[SourceIndex]:
+        source, disk = indexing.source, self._resources.disk
+        selectors = [selector for selector in wanted if selector]
+        indexing.bytes_done, is_stored = 0, True
+        files = await disk.run(self._load, indexing, selectors)
 
-        def advance(size: int) -> None:
-            started.done += size
-
-        async def keep(number: int, index: FileIndex, measured: FileLengths | None) -> None:
+        def store(finished: dict[int, Indexed]) -> None:
             nonlocal is_stored
-            indexes[number] = index
-            is_stored &= await disk.run(self.stored.store_index, files[number], index)
-            if selector and measured:
-                lengths[number] = measured
-                store = self.stored.store_lengths
-                is_stored &= await disk.run(store, files[number], selector.identity, measured)
+            for number, indexed in finished.items():
+                files[number], file = indexed, source.files[number]
+                is_stored &= self.stored.store_index(file, indexed.index)
+                for selector, lengths in zip(selectors, indexed.lengths, strict=True):
+                    is_stored &= self.stored.store_lengths(file, selector.identity, lengths)
 
-        if missing:
-            async with self._building:
-                await build(source, missing, selector, plain_only, self._resources, advance, keep)
-        whole = [index for index in indexes if index is not None]
-        measured = [each for each in lengths if each is not None]
-        self._indexes.update(zip(files, whole, strict=True))
-        nbytes = await disk.run(sum, (index.nbytes for index in whole))
-        nbytes += sum(each.nbytes for each in measured)
-        return SourceIndex(whole, measured, nbytes, is_stored)
+        if missing := [number for number in range(len(source.files)) if number not in files]:
+            is_small = source.total_bytes - indexing.bytes_done <= _SMALL_BUILD_BYTES
+            async with self._small_builds if is_small else self._large_builds:
+                reading = source, missing, selectors, indexing.plain_only
+                await build(*reading, self._resources, indexing.advance, store)
 
-    def _load(
-        self,
-        files: Sequence[File],
-        selector: Selector | None,
-        indexes: list[FileIndex | None],
-        lengths: list[FileLengths | None],
-    ) -> None:
-        for number, file in enumerate(files):
-            if indexes[number] is None:
-                indexes[number] = self.stored.load_index(file)
-            if selector and (index := indexes[number]) is not None:
-                found = self.stored.load_lengths(file, selector.identity)
-                lengths[number] = found if found and len(found.lengths) == len(index) else None
+        def assemble(selector: Selector | None) -> SourceIndex:
+            in_order = [files[number] for number in range(len(source.files))]
+            indexes, lengths = [each.index for each in in_order], []
+            if selector:
+                place = selectors.index(selector)
+                lengths = [each.lengths[place] for each in in_order]
+            nbytes = sum(each.nbytes for each in indexes) + sum(each.nbytes for each in lengths)
+            return SourceIndex(indexes, lengths, nbytes, is_stored)
+
+        made = await disk.run(list, map(assemble, wanted))
+        self._file_indexes.update(zip(source.files, made[0].files, strict=True))
+        return made
+
+    def _load(self, indexing: Indexing, selectors: Sequence[Selector]) -> dict[int, Indexed]:
+        """Return, by their numbers, the files for which everything is known already. Blocks."""
+        source, loaded = indexing.source, {}
+        for number, file in enumerate(source.files):
+            index = self._file_indexes.get(file) or self.stored.load_index(file)
+            # Reading a plain file is what refuses a `compression_type` that it does not have.
+            if index is None or (source.compression_type and index.is_plain and len(index)):
+                continue
+            if indexing.plain_only and not index.is_plain:
+                raise compressed(file)
+            found = (self.stored.load_lengths(file, selector.identity) for selector in selectors)
+            lengths = [each for each in found if each and len(each.lengths) == len(index)]
+            if len(lengths) == len(selectors):
+                if not index.is_cut:
+                    source.check_count(number, len(index))
+                loaded[number] = Indexed(index, lengths)
+                indexing.advance(file.size)
+        return loaded

@@ -33,7 +33,7 @@ async def record_lines(
     """
     source, resources = choice.source, catalog.resources
     doubts = Doubts(only_warn=True)
-    selector = await catalog.selector(choice.where, None, [source], doubts)
+    selector = await catalog.selector(choice.where, None, source, doubts)
     parts = await catalog.parts(choice, catalog.deadline())
     parts = parts or [Part(file) for file in range(len(source.files))]
     declared = None if selector else source.declared_counts

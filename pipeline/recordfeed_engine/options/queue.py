@@ -1,22 +1,17 @@
 """The options of a named stream."""
 
-import hashlib
-import json
 import re
 from typing import Annotated, Any
 
-import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from recordfeed_engine.core.errors import InvalidArgument, quoted
-from recordfeed_engine.core.tensors.dtypes import DType
-from recordfeed_engine.core.tensors.types import Array, raw_bytes
 from recordfeed_engine.options.attr import Context
 from recordfeed_engine.options.base import Attr
+from recordfeed_engine.options.identity import fingerprint
 from recordfeed_engine.options.stream import StreamOptions
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-_MOST_SPELLED = 1 << 16  # values; more would take long, and a short form can declare millions
 _NO_PART_OF_IT = ("name", "bindings", "format", "edition")
 _REFUSED = ("rank", "world_size", "step_offset", "step_stride")
 
@@ -52,21 +47,4 @@ class QueueOptions(StreamOptions):
 
     def fingerprint(self) -> bytes:
         """Equal for options that mean the same, however they were spelled."""
-        meant = {name: value for name, value in self if name not in _NO_PART_OF_IT}
-        return json.dumps(meant, default=_spelled_out, sort_keys=True).encode()
-
-
-def _digest(array: Array) -> str:
-    return f"{array.dtype} {array.shape} {hashlib.sha256(raw_bytes(array).data).hexdigest()}"
-
-
-def _spelled_out(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.tolist() if value.size <= _MOST_SPELLED else _digest(value)
-    if isinstance(value, BaseModel):
-        return dict(value)
-    if isinstance(value, bytes):
-        return value.hex()
-    if isinstance(value, DType):
-        return value.name
-    return value.canonical if hasattr(value, "canonical") else vars(value)
+        return fingerprint(self, _NO_PART_OF_IT)

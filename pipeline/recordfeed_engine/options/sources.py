@@ -1,7 +1,7 @@
 """The options that say which records are meant."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -115,6 +115,12 @@ class _Choice(Options):
             raise InvalidArgument(message, option="file_pattern")
         if len(given) > 1:
             raise InvalidArgument(f"give only one of {' and '.join(given)}", option=given[1])
+
+    @property
+    def origin(self) -> Hashable:
+        """Equal for options that find the same files. Only a TFDS split chooses among files."""
+        split = self.split.canonical if self.split and self.tfds is not None else None
+        return self.file_pattern, self.tfds, split, self.compression_type
 
     @property
     def source_name(self) -> str:

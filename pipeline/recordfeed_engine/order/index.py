@@ -20,6 +20,7 @@ class FileIndex:
     sizes: NDArray[np.uint32]
     is_plain: bool  # so that its offsets are those of the stored bytes
     is_cut: bool  # the last record stands for a lost rest
+    has_damage: bool = False  # as far as the reading that made it could see
     anchors: Ints = field(init=False)  # the offset of every RECORDS_PER_ANCHOR-th record
 
     def __post_init__(self) -> None:

@@ -20,7 +20,7 @@ from recordfeed_engine.core.tensors.records import Parser, RawRecords, Records
 from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.options.grouping import ByLengthOptions, PackOptions
 from recordfeed_engine.options.stream import StreamOptions
-from recordfeed_engine.order.cursor_2 import shortened
+from recordfeed_engine.order.cursor_body import shortened
 from recordfeed_engine.stream.packing import Packer, segment_names
 
 

@@ -1,6 +1,7 @@
 """Builds one source's order from its options: files, split, where, order, and then group."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from recordfeed_engine.batch.selection.selector import Selector
-from recordfeed_engine.catalog.catalog import Catalog, nothing_chosen
+from recordfeed_engine.catalog.background import Progress
+from recordfeed_engine.catalog.catalog import Catalog, for_each_source, nothing_chosen
 from recordfeed_engine.catalog.choice import Choice, Part, shard_of
-from recordfeed_engine.catalog.indexer import SourceIndex
+from recordfeed_engine.catalog.indexer import SourceIndex, share_done
 from recordfeed_engine.core.errors import Error, InvalidArgument
 from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.options.stream import StreamOptions
-from recordfeed_engine.order import cursor_1
 from recordfeed_engine.order.buffered import RECORDS_PER_TURN, BufferedOrder
 from recordfeed_engine.order.draws import Draws
 from recordfeed_engine.order.epochs import Epochs
@@ -37,42 +38,70 @@ class Chosen:
     choice: Choice
     shard: Source  # this stream's share of the files
     weight: float = 1
+    parts: Sequence[Part] | None = None  # if they are known already, without an index
 
-    def settings(self) -> dict[str, Any]:
-        """What shapes its own sequence of records, less what has no effect."""
-        options, choice = self.options, self.choice
-        settings = {
-            "shuffle": options.shuffle,
-            "file_buffer_size": options.file_buffer_size if options.shuffle is True else None,
-            "split": choice.split and choice.split.canonical,
-            "where": choice.where and choice.where.canonical,
-        }
-        # A split counts over all the files, so those of other shards matter too.
-        files = choice.source if choice.split else self.shard
-        settings |= zip(cursor_1.FILES, files.digests, strict=True)
-        return {name: value for name, value in settings.items() if value is not None}
+    @property
+    def counted(self) -> Source:
+        """The files that its order depends on. A split counts over those of all the shards."""
+        return self.choice.source if self.choice.split else self.shard
+
+    @property
+    def needs_counts(self) -> bool:
+        """Whether only an index of all its files can tell where its split lies."""
+        return bool(self.choice.split) and self.parts is None and not self.choice.dataset
+
+    def files(self) -> dict[str, Any]:
+        """Return what a cursor holds of its files."""
+        return dict(zip(("files", "names", "sizes"), self.counted.digests, strict=True))
 
 
-async def plan_source(
-    chosen: Chosen,
-    selector: Selector | None,
-    parts: Sequence[Part] | None,
+async def plan_sources(
+    chosen: Sequence[Chosen],
+    selectors: Mapping[str | None, Selector | None],
     catalog: Catalog,
-    deadline: float,
-) -> tuple[SourcePlan, Epochs]:
-    """`parts` are those of a source that has no index to count them from."""
-    options, choice = chosen.options, chosen.choice
-    is_global, index = options.shuffle == "global", None
-    if is_global:
-        index = await catalog.indexer.get(
-            chosen.shard, selector, plain_only=True, deadline=deadline
-        )
-    if parts is None and choice.split and not choice.dataset and not is_global:
-        # To count the records, and to enter a file at a part's first.
-        whole = await catalog.indexer.get(choice.source, deadline=deadline)
-        index = whole.shard(options.shard_index, options.num_shards)
-    parts = await catalog.parts(choice, deadline) if parts is None else parts
-    return await catalog.resources.compute.run(_planned, chosen, selector, parts, index)
+    progress: Progress,
+) -> list[tuple[SourcePlan, Epochs | None]]:
+    """Get the indexes that the sources need, all at once, and build each one's order."""
+    running = {each.name: each for each in chosen if each.weight}
+    indexer = catalog.indexer
+    # Sources that choose from the same files under different conditions read them together.
+    readers: defaultdict[str, list[str | None]] = defaultdict(list)
+    for name, own in running.items():
+        if own.options.shuffle == "global":
+            readers[own.shard.identity].append(name)
+    for_shuffle = {
+        names[0]: indexer.indexing(running[names[0]].shard, [selectors[n] for n in names], True)
+        for names in readers.values()
+    }
+    for_split = {
+        name: indexer.indexing(own.choice.source, [None], False)
+        for name, own in running.items()
+        if own.needs_counts
+    }
+    # Counting takes no reading where the global shuffle has just indexed the same files.
+    indexings = [*for_shuffle.values()]
+    indexings += {each for each in for_split.values() if each.source.identity not in readers}
+    if indexings:
+        progress.follow(partial(share_done, indexings))
+
+    indexes: dict[str | None, SourceIndex] = {}
+
+    async def index_for_shuffle(name: str | None) -> None:
+        built = await indexer.finish(for_shuffle[name])
+        indexes.update(zip(readers[running[name].shard.identity], built, strict=True))
+
+    async def plan(name: str | None) -> tuple[SourcePlan, Epochs | None]:
+        own, index = running[name], indexes.get(name)
+        if own.needs_counts:
+            # The buffered order uses this index too, to enter a file at a part's first record.
+            [whole] = await indexer.finish(for_split[name])
+            index = index or whole.shard(own.options.shard_index, own.options.num_shards)
+        parts = await catalog.parts(own.choice) if own.parts is None else own.parts
+        return await catalog.resources.compute.run(_planned, own, selectors[name], parts, index)
+
+    await for_each_source(for_shuffle, index_for_shuffle)
+    planned = await for_each_source(running, plan)
+    return [planned.get(own.name) or (SourcePlan(own.name, own.shard), None) for own in chosen]
 
 
 def _planned(
@@ -102,7 +131,6 @@ def _planned(
             end_epoch,
             source.check_epoch if parts is None else lambda _: None,
             options.file_shuffle_shift_ratio,
-            may_skim=selector is None and options.on_error == "fail",
         )
     if selector and selector.lengths:
         order = grouped(order, options, source, selector.lengths, draws)

@@ -1,39 +1,54 @@
 """From a request's options to everything that running its stream takes."""
 
 import hashlib
+import math
 import socket
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from recordfeed_engine.batch.parsing.columns import Column
 from recordfeed_engine.batch.parsing.index import KeyIndex
 from recordfeed_engine.batch.parsing.protobuf_kernels import MISSING
-from recordfeed_engine.catalog.catalog import Catalog
-from recordfeed_engine.catalog.choice import Choice, Part, parts_of
-from recordfeed_engine.catalog.listings import Member
-from recordfeed_engine.catalog.survey.clumping import weak_shuffle_at_start
+from recordfeed_engine.batch.selection.selector import Selector
+from recordfeed_engine.catalog.background import Progress
+from recordfeed_engine.catalog.catalog import Catalog, for_each_source
+from recordfeed_engine.catalog.choice import Choice, parts_of
+from recordfeed_engine.catalog.listings import Listed, Member
 from recordfeed_engine.catalog.survey.inference import Survey
-from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument, Unavailable
+from recordfeed_engine.catalog.survey.sampling import SMALL_SAMPLE_BYTES
+from recordfeed_engine.catalog.witness import FILES_ALONE, FILES_IN_A_MIX
+from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Parser, Records
 from recordfeed_engine.core.warnings import Doubts, Notice
+from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.formats.snapshots.layout import Snapshot
 from recordfeed_engine.formats.snapshots.sampling import parser_for
+from recordfeed_engine.options.identity import (
+    fingerprint,
+    order_settings,
+    source_settings,
+    step_settings,
+)
 from recordfeed_engine.options.stream import FILLING_OPTIONS, StreamOptions
+from recordfeed_engine.order import cursor_body
 from recordfeed_engine.order.cursor import Cursors, Stored, refusing_damage, unwrap
+from recordfeed_engine.order.cursor_body import Body
 from recordfeed_engine.order.epochs import Epochs
 from recordfeed_engine.order.events import Course, State
 from recordfeed_engine.order.mix import Ingredient, Mix
 from recordfeed_engine.order.steps import Schedule
+from recordfeed_engine.stream import cursor_1
+from recordfeed_engine.stream.checks import check_sources
 from recordfeed_engine.stream.contents import Contents, check_added_names, contents_of
 from recordfeed_engine.stream.extras import Extras
 from recordfeed_engine.stream.feed import FeedPlan
-from recordfeed_engine.stream.inputs import SourcePlan
-from recordfeed_engine.stream.orders import Chosen, empty_source, plan_source
+from recordfeed_engine.stream.orders import Chosen, empty_source, plan_sources
 from recordfeed_engine.stream.packing import Packer
-from recordfeed_engine.stream.released import as_released
 
 OpenSnapshot = Callable[[StreamOptions], Awaitable[Snapshot]]
 
@@ -53,9 +68,10 @@ class StreamPlan:
     first_index: int
     warnings: Sequence[Notice]
     edition: str | None
+    listed: Listed | None  # while it is held, the other ranks of this pass get the same files
 
     def absent_from(self, records: Records) -> list[Column]:
-        """The columns whose keys none of the records have."""
+        """Return the columns whose keys none of the records have."""
         keys = [(column.is_list, column.key) for column in self.columns]
         if not keys or not len(records):
             return []
@@ -68,16 +84,19 @@ class StreamPlan:
         ]
 
     async def warn_of_absent(self, columns: Sequence[Column]) -> list[Notice]:
+        """Return a warning for each of these columns whose key the sample lacks too."""
+        options = self.options
+        if "absent_feature" in (*options.allow, *(each["code"] for each in self.warnings)):
+            return []
+        choices = {
+            each.name: Choice(each.source, keys=options.keys_of(each.name))
+            for each in self.feed.sources
+        }
         try:
-            surveys = {
-                each.name or "": await self.catalog.survey(each.source)
-                for each in self.feed.sources
-            }
+            survey = await self.catalog.merged_survey(choices)
         except Error:  # the stream will meet it in its place
             return []
-        return await self.catalog.resources.compute.run(
-            lambda: Survey.merged(surveys).absent_features(columns)
-        )
+        return await self.catalog.resources.compute.run(survey.absent_features, columns)
 
     def no_records(self) -> Notice:
         options = self.options
@@ -92,49 +111,95 @@ class StreamPlan:
 async def plan_stream(
     options: StreamOptions, catalog: Catalog, open_snapshot: OpenSnapshot
 ) -> StreamPlan:
+    """Plan a stream. If its indexes take long, this raises Unavailable with `progress`.
+
+    The planning then goes on, and a request with the same options joins it.
+    """
     options.check(catalog.limits)
-    cursor = unwrap(options.cursor.strip()) if options.cursor else None
-    deadline, parts, newer_codecs = catalog.deadline(), None, False
-    doubts = Doubts(options.allow, only_warn=cursor is not None)
-    batch_size = 1 if options.batch_by_length else options.batch_size
+    deadline = catalog.deadline()
+    request = type(options), await catalog.resources.compute.run(fingerprint, options)
+    work = partial(_find_and_plan, options, catalog, open_snapshot)
+    plan: StreamPlan = await catalog.plans.result(request, work, deadline)
+    return plan
+
+
+async def _find_and_plan(
+    options: StreamOptions, catalog: Catalog, open_snapshot: OpenSnapshot, progress: Progress
+) -> StreamPlan:
+    doubts = Doubts(options.allow, only_warn=bool(options.cursor))
+    cursor, version = None, None
+    if options.cursor:
+        version, body = unwrap(options.cursor.strip())
+        with refusing_damage():
+            cursor = cursor_1.read(body) if version == 1 else cursor_body.read(body)
     if options.is_snapshot:
         snapshot = await open_snapshot(options)
-        chosen, contents, parts = await _snapshot(options, snapshot, catalog)
-        batch_size = 1 if snapshot.is_batched(options.batched) else batch_size
-    else:
-        chosen = await _files(options, catalog)
-        if options.file_pattern is not None:
-            chosen[0], newer_codecs = await as_released(chosen[0], cursor, catalog)
-        contents = await _contents(options, chosen, catalog, cursor and cursor.settings, doubts)
-    check_added_names(options, contents.parser)
+        own, contents = await _snapshot(options, snapshot, catalog)
+        is_batched = snapshot.is_batched(options.batched)
+        found = _Found([own], contents, 1 if is_batched else options.batch_size)
+        return await _plan(options, found, cursor, catalog, doubts, progress)
 
-    settings = _settings(options, chosen) | contents.settings(options)
-    by_source = {each.name: each.settings() for each in chosen if each.name is not None}
-    cursors = Cursors(settings, by_source, newer_codecs)
-    stored = cursors.read(cursor)  # before any index is built for it
-
-    planned = [
-        await _source(
-            each, chosen, contents, parts, catalog, deadline, doubts, options.keys_of(each.name)
+    each_source = options.each_source()
+    member = _member(options, each_source)
+    listed = await catalog.listings.get(member, partial(catalog.list_each, each_source))
+    try:
+        chosen = await _chosen(options, each_source, listed, catalog, doubts)
+        if cursor and (version == 1 or cursor_1.MIGRATED in cursor.settings):
+            chosen[0] = await cursor_1.migrate(chosen[0], cursor, catalog, doubts)
+        contents = await _contents(options, chosen, cursor, catalog, doubts)
+        found = _Found(
+            chosen, contents, 1 if options.batch_by_length else options.batch_size, listed
         )
-        for each in chosen
-    ]
+        return await _plan(options, found, cursor, catalog, doubts, progress)
+    except Error:
+        catalog.listings.forget(listed)
+        raise
+
+
+class _Found(NamedTuple):
+    """What a stream reads, whether that is files of records or a snapshot."""
+
+    chosen: Sequence[Chosen]
+    contents: Contents
+    units_per_batch: int
+    listed: Listed | None = None
+
+
+async def _plan(
+    options: StreamOptions,
+    found: _Found,
+    cursor: Body | None,
+    catalog: Catalog,
+    doubts: Doubts,
+    progress: Progress,
+) -> StreamPlan:
+    chosen, contents, compute = found.chosen, found.contents, catalog.resources.compute
+    check_added_names(options, contents.parser)
+    edition = _edition(options, [own.shard for own in chosen])
+    selectors = await _selectors(chosen, contents, catalog, doubts)
+    witnesses = {} if options.is_snapshot else await _witnesses(chosen, catalog)
+
+    settings, by_source = _settings(options, chosen, contents, selectors)
+    if cursor and cursor_1.MIGRATED in cursor.settings:
+        settings[cursor_1.MIGRATED] = cursor.settings[cursor_1.MIGRATED]
+    cursors = await compute.run(Cursors, settings, by_source, witnesses)
+    stored = await compute.run(cursors.read, cursor)  # before any index is built for it
+    await check_sources(chosen, contents, catalog, doubts)
+
+    planned = await plan_sources(chosen, selectors, catalog, progress)
     course, start = _course(options, chosen, [epochs for _, epochs in planned], stored)
     sources = [plan for plan, _ in planned]
     max_errors = options.max_errors if options.on_error == "skip" else None
-    schedule = Schedule(batch_size, options.world_size, options.drop_remainder, max_errors)
-    members = options.world_size * options.step_stride
-    sharing_key = ascii(
-        (
-            [(plan.source.identity, plan.selector and plan.selector.identity) for plan in sources],
-            (settings, by_source, [each.weight for each in chosen], options.on_exhausted),
-            (options.num_epochs and options.start_epoch + options.num_epochs, schedule, members),
-        )
+    schedule = Schedule(
+        found.units_per_batch, options.world_size, options.drop_remainder, max_errors
     )
+    members = options.world_size * options.step_stride
+    # Ranks share a feed if they cut the same sequence, from the same versions of the files, alike.
+    read = [(plan.source.identity, plan.selector and plan.selector.identity) for plan in sources]
+    sharing_key = ascii((settings, by_source, read, step_settings(options), schedule))
     extras = seeds = None
     is_random = any(column.is_random for column in contents.columns)
     if options.extras or is_random:
-        compute = catalog.resources.compute
         origins = await compute.run(Extras, options.extras, sources, options.file_random_seed)
         extras, seeds = origins if options.extras else None, origins.seeds if is_random else None
     return StreamPlan(
@@ -149,41 +214,53 @@ async def plan_stream(
         cursors,
         start,
         stored.next_index,
-        [warning for each in chosen for warning in each.choice.source.warnings] + doubts.warnings,
-        _edition(options, sources),
+        doubts.warnings,
+        edition,
+        found.listed,
     )
 
 
-@contextmanager
-def _within(source: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        raise error.within(source) from None
+def _member(options: StreamOptions, each_source: Mapping[str | None, StreamOptions]) -> Member:
+    sizes = options.world_size, options.step_stride, options.num_shards
+    origins = tuple((name, own.origin) for name, own in each_source.items())
+    place = options.rank, options.step_offset, options.shard_index
+    job = origins, sizes, options.start_epoch
+    return Member(job, math.prod(sizes), place, is_resuming=bool(options.cursor))
 
 
-def _member(options: StreamOptions, source: str | None) -> Member | None:
-    job = options.world_size, options.step_stride
-    return None if job == (1, 1) else Member(job, (options.rank, options.step_offset, source))
+async def _chosen(
+    options: StreamOptions,
+    each_source: Mapping[str | None, StreamOptions],
+    listed: Listed,
+    catalog: Catalog,
+    doubts: Doubts,
+) -> list[Chosen]:
+    """Return each source with its share of the files, unless those do not look as if meant."""
+    if listed.lacks_new_files:
+        message = "files have arrived since the other ranks began this pass, and are left out of it"
+        doubts.warn("old_listing", message)
+    numbers = {name: number for number, name in enumerate(each_source)}
 
-
-async def _files(options: StreamOptions, catalog: Catalog) -> list[Chosen]:
-    chosen = []
-    for number, (name, own) in enumerate(options.each_source().items()):
-        member = _member(options, name)
-        with _within(name):
-            choice = await catalog.choose(own, member)
-            shard = await catalog.shard(choice.source, own.shard_index, own.num_shards)
-            if name is not None and not shard.total_bytes:
-                raise empty_source()
+    async def choose(name: str | None) -> Chosen:
+        own, source = each_source[name], listed.sources[name]
         weight = options.sources[name].weight if options.sources and name is not None else 1
-        chosen.append(Chosen(number, name, own, choice, shard, weight))
-    return chosen
+        for warning in source.warnings:
+            if warning.get("needs_allow") and weight:
+                doubts.refuse(warning["code"], warning["message"], option="file_pattern")
+            else:
+                doubts.warn(warning["code"], warning["message"])
+        shard = await catalog.shard(source, own.shard_index, own.num_shards)
+        if name is not None and not shard.total_bytes:
+            raise empty_source()
+        choice = Choice(source, own.split, own.where, options.keys_of(name))
+        return Chosen(numbers[name], name, own, choice, shard, weight)
+
+    return list((await for_each_source(each_source, choose)).values())
 
 
 async def _snapshot(
     options: StreamOptions, snapshot: Snapshot, catalog: Catalog
-) -> tuple[list[Chosen], Contents, list[Part] | None]:
+) -> tuple[Chosen, Contents]:
     batched = snapshot.is_batched(options.batched)
     for name in ("extras", *FILLING_OPTIONS):
         if batched and getattr(options, name):
@@ -199,14 +276,15 @@ async def _snapshot(
             raise InvalidArgument(message, option="split")
         counts = list(snapshot.source.counts.values()) or await catalog.count(source)
         parts = list(parts_of(options.split, counts))
-    return [Chosen(0, None, options, Choice(source, options.split), shard)], Contents(parser), parts
+    chosen = Chosen(0, None, options, Choice(source, options.split), shard, parts=parts)
+    return chosen, Contents(parser)
 
 
 async def _contents(
     options: StreamOptions,
     chosen: Sequence[Chosen],
+    cursor: Body | None,
     catalog: Catalog,
-    resumed: Mapping[str, str] | None,
     doubts: Doubts,
 ) -> Contents:
     choices = {each.name: each.choice for each in chosen}
@@ -214,55 +292,78 @@ async def _contents(
     stored: list[tuple[bool, bytes]] = []
     if (budget := options.batch_by_length) and not {*budget.by} <= {each.name for each in columns}:
         stored += (await catalog.merged_survey(choices)).stored_types()
+    resumed = cursor.settings if cursor else None
     return await catalog.resources.compute.run(
         contents_of, options, columns, stored, resumed, doubts
     )
 
 
-def _settings(options: StreamOptions, chosen: Sequence[Chosen]) -> dict[str, Any]:
-    """Beside what its contents add, and a mix's sources."""
-    names = ["shard_index", "num_shards"]
-    if (
-        options.sources
-        or options.shuffle
-        or options.batch_by_length
-        or (options.pack and options.pack.method == "best_fit")
-    ):
-        names.append("file_random_seed")
-    if options.sources or options.shuffle is True:
-        names += ["file_parallelism", "file_shuffle_shift_ratio"]
-    settings = {name: getattr(options, name) for name in names}
-    return settings | ({"sources": True} if options.sources else chosen[0].settings())
+async def _selectors(
+    chosen: Sequence[Chosen], contents: Contents, catalog: Catalog, doubts: Doubts
+) -> dict[str | None, Selector | None]:
+    """Return what chooses and measures each source's records.
+
+    A paused source has a selector too, if it can, since a cursor holds what its `where` assumes.
+    """
+    by_name = {own.name: own for own in chosen}
+    # The stream's own `where` may name what only some of the sources that inherit it have.
+    heirs = Counter(id(own.choice.where) for own in chosen if own.choice.where)
+    inheriting = {own.name: own.choice for own in chosen if heirs[id(own.choice.where)] > 1}
+    surveys = await for_each_source(
+        inheriting, lambda name: catalog.survey(inheriting[name].source, SMALL_SAMPLE_BYTES)
+    )
+    unalike = await catalog.resources.compute.run(_one_of_each_kind, surveys.values())
+
+    async def selector(name: str | None) -> Selector | None:
+        own = by_name[name]
+        others = None if name is None else unalike if name in inheriting else []
+        where, source = own.choice.where, own.choice.source
+        # `where` reads keys as they are stored, so it must not name one that `keys` moves.
+        moved = [key for key, stored in own.choice.keys.items() if stored is not None]
+        with nullcontext() if own.weight else suppress(InvalidArgument):
+            lengths = contents.lengths and contents.lengths.for_source(own.choice.keys)
+            return await catalog.selector(
+                where, lengths, source, doubts, contents.columns, others, moved
+            )
+        return None
+
+    return await for_each_source(by_name, selector)
 
 
-async def _source(
-    own: Chosen,
+def _one_of_each_kind(surveys: Iterable[Survey]) -> list[Survey]:
+    """Return the first survey that has each set of keys and types."""
+    kinds: dict[str, Survey] = {}
+    for survey in surveys:
+        types = survey.stored_types().items()
+        kinds.setdefault(ascii([(key, dtype and dtype.name) for key, dtype in types]), survey)
+    return list(kinds.values())
+
+
+async def _witnesses(chosen: Sequence[Chosen], catalog: Catalog) -> dict[str | None, bytes]:
+    sources = {own.name: own.counted for own in chosen}
+    most_files = FILES_ALONE if None in sources else FILES_IN_A_MIX
+    return await for_each_source(sources, lambda name: catalog.witness(sources[name], most_files))
+
+
+def _settings(
+    options: StreamOptions,
     chosen: Sequence[Chosen],
     contents: Contents,
-    parts: list[Part] | None,
-    catalog: Catalog,
-    deadline: float,
-    doubts: Doubts,
-    keys: Mapping[str, str | None],
-) -> tuple[SourcePlan, Epochs | None]:
-    if not own.weight:
-        return SourcePlan(own.name, own.shard), None
-    where = own.choice.where
-    # A condition that several sources inherit may name what only some of them have.
-    alike = [each.choice.source for each in (own, *chosen) if where and each.choice.where is where]
-    try:
-        with _within(own.name):
-            lengths = contents.lengths and contents.lengths.for_source(keys)
-            selector = await catalog.selector(where, lengths, alike, doubts, contents.columns)
-            for warning in await weak_shuffle_at_start(
-                own.shard, contents.columns, own.options, catalog.resources
-            ):
-                doubts.warn(warning["code"], warning["message"])
-            return await plan_source(own, selector, parts, catalog, deadline)
-    except Unavailable as error:
-        if isinstance(progress := error.details.get("progress"), float):
-            error.details["progress"] = (own.number + progress) / len(chosen)
-        raise
+    selectors: Mapping[str | None, Selector | None],
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Return all that shapes the sequence of units: the stream's own, and each mixed source's."""
+    settings, by_source = order_settings(options) | contents.settings(options), {}
+    for own in chosen:
+        own_settings = settings
+        if options.sources and own.name is not None:
+            own_settings = source_settings(own.options, options.sources[own.name])
+            by_source[own.name] = own_settings
+            if contents.lengths is None:  # so its `keys` change only what the batches hold
+                own_settings.pop("keys", None)
+        own_settings |= own.files()
+        if (selector := selectors[own.name]) and selector.condition:
+            own_settings["where"] += selector.condition.assumptions
+    return settings, by_source
 
 
 def _course(
@@ -271,7 +372,7 @@ def _course(
     epochs: Sequence[Epochs | None],
     stored: Stored,
 ) -> tuple[Course, State]:
-    """With the state that it starts from."""
+    """Return the stream's order, and the state at which it starts."""
     course: Course
     start: State
     with refusing_damage():
@@ -298,14 +399,18 @@ def _course(
     return course, start
 
 
-def _edition(options: StreamOptions, sources: Sequence[SourcePlan]) -> str | None:
-    """Where the files are, and their versions. Copies elsewhere have versions of their own."""
+def _edition(options: StreamOptions, sources: Sequence[Source]) -> str | None:
+    """Return a digest of where the files are, followed by one of their versions.
+
+    A client sends it back when it reconnects. Only a server with the same files can compare the
+    versions, since copies elsewhere have versions of their own.
+    """
     if options.edition is None:
         return None
-    storage = sources[0].source.storage
+    storage = sources[0].storage
     described = (
         (storage.is_local and socket.gethostname(), storage.root),
-        [each.source.identity for each in sources],
+        [source.identity for source in sources],
     )
     place, versions = (hashlib.sha256(ascii(each).encode()).hexdigest()[:10] for each in described)
     if options.edition.startswith(place) and options.edition != place + versions:

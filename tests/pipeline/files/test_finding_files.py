@@ -127,7 +127,7 @@ def test_a_shard_set(server, folder):
     put(folder / "d-00000-of-00002", 0)
     error = server.error(404, file_pattern=f"{folder.name}/d@2")
     assert error["file"] == f"{folder.name}/d-00001-of-00002"
-    assert found(server, f"{folder.name}/d-*") == [0]
+    assert found(server, f"{folder.name}/d-*", allow="missing_shards") == [0]
     put(folder / "d-00001-of-00002", 1)
     put(folder / "e-00000-of-00001.gz", 2)
     assert found(server, f"{folder.name}/d@2,{folder.name}/e@1.gz") == [0, 1, 2]

@@ -14,6 +14,8 @@ from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.workers import Pool
 from recordfeed_engine.files.reading.finding import find_files
 from recordfeed_engine.files.storage.local import LocalStorage
+from recordfeed_engine.stream import cursor_1
+from tests.support.engine import with_engine
 from tests.support.records import frame
 
 RECORD, TEXT = frame(b"record"), b"this file holds no records"
@@ -86,14 +88,16 @@ MIXED = {
         ("d", "d/c.txt d/e", "d/e"),
         ("d/*", "d/c.txt d/e", None),
         ("*.tfrecord,_0.tfrecord", "_0.tfrecord a.tfrecord", None),
-        ("?0.*", "_0.tfrecord", None),  # the release found nothing, so it wrote no cursor
+        ("?0.*", "_0.tfrecord", ""),  # the release found nothing, so it wrote no cursor
         ("README", "README", None),
         ("a.*,R*", "README a.tfrecord", None),
     ],
 )
-def test_a_pattern_now_and_in_the_first_release(listing, pattern, now, released):
+def test_a_pattern_now_and_in_the_first_release(listing, pattern, now, released, tmp_path):
     found = listing(pattern, MIXED)
-    assert (paths(found.files), paths(found.released), found.warnings) == (now, released, [])
+    assert (paths(found.files), found.warnings) == (now, [])
+    then = with_engine(tmp_path, lambda engine: cursor_1._files_found(pattern, engine.catalog))
+    assert paths(then) == (now if released is None else released)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +171,7 @@ def test_missing_shards(listing, files, said):
         (".", [*shards("x/a", 2, 0), *shards("y/a", 2, 1)]),
         ("a-00001-*", shards("a", 2, 0, 1)),
         ("a@1", [*shards("a", 1, 0), *shards("a", 2, 0)]),
-        (".", [*shards("a-train.tfrecord", 1, 0), *shards("a-test.tfrecord", 1, 0)]),
+        (".", [*shards("a-train.tfrecord", 1, 0), *shards("a-extra.tfrecord", 1, 0)]),
     ],
 )
 def test_whole_sets_and_chosen_shards_get_no_warning(listing, pattern, files):
@@ -183,7 +187,7 @@ def test_two_sets_of_one_name(listing):
 def test_a_tfds_folder(listing):
     names = [f"s/1.0.0/s-{split}.tfrecord-00000-of-00001" for split in ("train", "validation")]
     found = listing("s", dict.fromkeys(names, RECORD) | {"s/1.0.0/dataset_info.json": TEXT})
-    assert (paths(found.files), found.released) == (" ".join(names), None)
+    assert paths(found.files) == " ".join(names)
     message = warned(found)["mixed_splits"]
     assert "['train', 'validation']" in message and "`tfds`" in message
     assert listing("s/*/*train*").warnings == []

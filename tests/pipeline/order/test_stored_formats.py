@@ -85,8 +85,10 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_orders_and_their_cursors(root, case):
     pinned = json.loads(PINNED.read_text())[case]
-    assert emitted(root, case) == pinned
-    assert emitted(root, case, cursor=pinned[0][0]) == pinned[1:]
+    units = [step[1] for step in pinned]
+    assert [step[1] for step in emitted(root, case)] == units
+    for done, (cursor, _) in enumerate(pinned, 1):
+        assert [step[1] for step in emitted(root, case, cursor=cursor)] == units[done:]
 
 
 def test_seeds(root):

@@ -1,13 +1,10 @@
 """`extras`, warnings, editions, and what a version 1 cursor goes on over."""
 
-import base64
-import bz2
 import os
 
 import pytest
 
 from tests.support.http import ids_in
-from tests.support.order import epoch_order
 from tests.support.records import example, flip_bit, frame, write_ids, write_records
 
 IDS = {"features": {"id": "int64"}, "num_epochs": 1}
@@ -88,7 +85,7 @@ def test_refusals_name_the_option(server, folder, options, option, said):
     ("was", "now", "said"),
     [
         ({}, {"where": "id > 1"}, "where was not given"),
-        ({}, {"shuffle": "global"}, 'shuffle was true and is "global"'),
+        ({}, {"shuffle": "global"}, "shuffle was true and is global"),
         ({"where": "id > 1"}, {"where": "id > 2"}, "where"),
         ({"split": "[:90%]"}, {}, "split was given and is not"),
         ({"shuffle": "global"}, {"shuffle": "global", "file_random_seed": 2}, "was 301 and is 2"),
@@ -112,10 +109,11 @@ def test_what_has_no_effect_may_change_at_a_resume(server, folder):
 def test_warnings_come_once_in_the_first_message(server, folder):
     write_records(folder / "a-00000-of-00002", [example(id=[n]) for n in range(40)])
     features = {"id": "int64", "Id": {"dtype": "int64", "default": 0}}
-    messages = server.messages(file_pattern=folder.name, features=features, num_epochs=1)
+    named = f"{folder.name}/a-00000-of-00002"  # which is therefore not refused
+    messages = server.messages(file_pattern=named, features=features, num_epochs=1)
     assert codes(messages) == [["missing_shards", "absent_feature"], [], []]
     assert "nearest key is 'id'" in messages[0]["warnings"][1]["message"]
-    empty = server.messages(file_pattern=folder.name, num_epochs=1, num_shards=2, shard_index=1)
+    empty = server.messages(file_pattern=named, num_epochs=1, num_shards=2, shard_index=1)
     assert codes(empty) == [["missing_shards", "no_records"]]
 
 
@@ -137,48 +135,7 @@ def test_a_file_rewritten_at_the_same_size_fails_a_reconnection(server, folder):
     write_records(path, [example(id=[99 - n]) for n in range(100)])
     os.utime(path, ns=(0, 0))
     assert "changed" in server.error(422, _edition=first["edition"], **options)["message"]
-    assert server.messages(_edition="of another replica", **options)[-1]["type"] == "end"
-
-
-def version_of(cursor):
-    return base64.urlsafe_b64decode(cursor[:4])[0]
-
-
-def released_cursor(server, files, **options):
-    """As the first release wrote it for a folder in which it found these files."""
-    cursor = server.messages(**IDS | options | {"file_pattern": files})[0]["cursor"]
-    assert version_of(cursor) == 1
-    return cursor
-
-
-def test_a_stored_cursor_goes_on_without_a_file_that_its_release_left_out(server, folder):
-    write_records(folder / "aa.tfrecord", [example(id=[n]) for n in range(100)])
-    write_records(folder / "_0.tfrecord", [example(id=[n]) for n in range(100, 150)])
-    cursor, options = (
-        released_cursor(server, f"{folder.name}/aa.tfrecord"),
-        {"file_pattern": folder.name},
-    )
-    messages = server.messages(cursor=cursor, **IDS | options)
-    assert ids_in(messages) == epoch_order([range(100)])[32:]
-    assert codes(messages)[0] == ["old_listing"]
-    assert server.ids(cursor=messages[0]["cursor"], **options) == ids_in(messages[1:])
-    assert sorted(server.ids(**options)) == list(range(150))
-
-
-def test_a_stored_cursor_goes_on_without_a_file_that_its_release_skipped(server, folder):
-    write_records(folder / "a", [example(id=[n]) for n in range(100)])
-    packed = bz2.compress(b"".join(frame(example(id=[n])) for n in range(100, 150)))
-    (folder / "b").write_bytes(b"?" * len(packed))  # all that the release saw in it
-    options = {"file_pattern": folder.name, "on_error": "skip"}
-    cursor, expected = released_cursor(server, folder.name, **options), server.ids(**options)
-    (folder / "b").write_bytes(packed)
-    os.utime(folder / "b", ns=(0, 0))
-    messages = server.messages(cursor=cursor, **IDS | options)
-    assert (ids_in(messages), codes(messages)[0]) == (expected[32:], ["old_listing"])
-    for on_error in ("fail", "skip"):
-        first, *rest = server.messages(**IDS | options | {"on_error": on_error})
-        assert version_of(first["cursor"]) == 2 and len(ids_in(rest)) == 118
-        assert server.ids(cursor=first["cursor"], **options) == ids_in(rest)
+    assert "written again" in server.error(409, _edition="of another replica", **options)["message"]
 
 
 @pytest.mark.parametrize("seed", range(6))

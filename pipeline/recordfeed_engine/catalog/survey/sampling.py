@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import anyio
 import numpy as np
 
 from recordfeed_engine.catalog.survey.census import Census, part_of
@@ -16,14 +17,20 @@ from recordfeed_engine.catalog.survey.clumping import weak_shuffle
 from recordfeed_engine.catalog.survey.inference import Findings, Survey
 from recordfeed_engine.catalog.survey.profile import Profile
 from recordfeed_engine.core.errors import DataLoss, Error
-from recordfeed_engine.core.limits import MIB
+from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.memory import Allowance
+from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.resources import Resources
-from recordfeed_engine.files.reading.items import Chunk, Damage
+from recordfeed_engine.core.tasks import all_of
+from recordfeed_engine.files.reading.inflate import READ_UNIT
+from recordfeed_engine.files.reading.items import HEAD_BYTES, Chunk, Damage, Decoder, Place
 from recordfeed_engine.files.reading.scan import Scan
 from recordfeed_engine.files.reading.source import Source
 
 SAMPLE_BYTES = 256 * MIB
+# Smaller samples, for questions that a few records usually answer, and for each source of a mix.
+SMALL_SAMPLE_BYTES, GLANCE_BYTES = 4 * MIB, 64 * KIB
+_MOST_FILES_IN_A_SMALL_SAMPLE, _SMALL_READS_AT_ONCE = 64, 8
 _LEAST_FROM_A_FILE = MIB
 _GIVE_UP_AFTER = 1000  # records at the start of a file, if none is an Example
 _RECORD_BITS = 40  # of a number that names a record, after its file's
@@ -52,6 +59,55 @@ class _Sampler:
         # Each file gives a whole record at least, so where records are huge, fewer files do.
         count = min(count, math.ceil(SAMPLE_BYTES / max(self.bytes, reach)))
         await self._read((nth * files // count for nth in range(1, count)), reach)
+
+    async def read_small(self, size: int) -> None:
+        """Survey about `size` bytes, from the starts of a few evenly spaced files.
+
+        A Scan would read many times that much ahead, so this asks for just what it wants.
+        """
+        files, total_bytes = len(self._source.files), self._source.total_bytes
+        share = min(total_bytes // max(files, 1) + 1, _LEAST_FROM_A_FILE)
+        count = files if total_bytes <= size else max(1, size // share)
+        count = min(count, files, _MOST_FILES_IN_A_SMALL_SAMPLE)
+        reach = size if total_bytes <= size else size // count
+        adding = anyio.Lock()
+        with closing(Allowance(self._resources.budget, "sampling records")) as memory:
+            starts = (nth * files // count for nth in range(count))
+            reads = (partial(self._read_start, index, reach, adding, memory) for index in starts)
+            await all_of(reads, _SMALL_READS_AT_ONCE)
+
+    async def _read_start(
+        self, index: int, reach: int, adding: anyio.Lock, memory: Allowance
+    ) -> None:
+        """Survey the records of one file that start before the offset `reach`."""
+        source, file = self._source, self._source.files[index]
+
+        def add(decoder: Decoder, data: Bytes, is_last: bool) -> bool:
+            for items, _ in decoder.decode(data, is_last):
+                for item in items:
+                    if isinstance(item, Damage):
+                        self._census.note_damage(index, item.error, item.skippable)
+                    elif not self._add(index, item, reach):
+                        self.cut_short = True
+                        return False
+            return not decoder.done
+
+        decoder, offset, wants_more = None, 0, bool(file.size)
+        while wants_more:
+            # After the first read, what is still wanted is the end of one record.
+            wanted = min(decoder.pending_bytes if decoder else reach, SMALL_SAMPLE_BYTES)
+            size = min((wanted // READ_UNIT + 1) * READ_UNIT, file.size - offset)
+            memory.claim(index, size + 2 * (decoder.pending_bytes if decoder else 0))
+            data = await source.storage.read(file, offset, size)
+            decoder, offset = (
+                decoder or source.decoder(file, data[:HEAD_BYTES], Place()),
+                offset + size,
+            )
+            async with adding:
+                is_last = offset == file.size
+                wants_more = await self._resources.compute.run(add, decoder, data, is_last)
+        memory.release(index)
+        self.files += 1
 
     async def _read(self, indexes: Iterable[int], reach: float) -> None:
         """Survey the records of these files that start before the offset `reach`."""
@@ -93,10 +149,11 @@ class _Sampler:
         return bool(offsets[-1] < reach)
 
 
-async def survey_of(source: Source, resources: Resources) -> Survey:
+async def survey_of(source: Source, resources: Resources, size: int | None = None) -> Survey:
+    """Survey the source's full sample or, given a `size` in bytes, a small one."""
     survey = Survey(source.limits)
     sampler = _Sampler(source, resources, survey)
-    await sampler.read()
+    await (sampler.read() if size is None else sampler.read_small(size))
     if survey.damage and not survey.records:
         raise survey.damage.copy()
     complete = sampler.files == len(source.files) and not sampler.cut_short and not survey.damage

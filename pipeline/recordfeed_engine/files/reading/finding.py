@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import attrgetter
 from posixpath import splitext
 
@@ -12,7 +12,7 @@ from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.core.workers import Pool
 from recordfeed_engine.files.reading.heads import Verdict, judge_heads
-from recordfeed_engine.files.reading.suspicions import warnings_about
+from recordfeed_engine.files.reading.suspicions import Found, warnings_about
 from recordfeed_engine.files.storage.base import File, Storage
 from recordfeed_engine.files.storage.patterns import Matcher, Matches, slash_hint
 
@@ -24,21 +24,22 @@ _NUMBER = re.compile(r"[0-9]+")
 class Listing:
     files: Sequence[File]  # sorted by path
     warnings: Sequence[Notice] = ()
-    # What the first release found for the same pattern, if that differs. Its cursors go on there.
-    released: Sequence[File] | None = None
 
 
 async def find_files(
     storage: Storage, pattern: str | Sequence[str], limits: Limits, disk: Pool
 ) -> Listing:
     """Every part of the pattern must match something."""
-    parts = await disk.run(_match, storage, pattern, limits)
+    parts = await disk.run(match_parts, storage, pattern, limits)
     doubts = (odd.file for matches in parts.values() for odd in matches.oddities if odd.doubtful)
     verdicts = await judge_heads(storage, doubts, disk)
     return await disk.run(_listing, storage, parts, verdicts, limits)
 
 
-def _match(storage: Storage, pattern: str | Sequence[str], limits: Limits) -> dict[str, Matches]:
+def match_parts(
+    storage: Storage, pattern: str | Sequence[str], limits: Limits
+) -> dict[str, Matches]:
+    """Return what each part of the pattern matches, by name alone. This blocks."""
     matcher = Matcher(storage, limits)
     parts: dict[str, Matches] = {}
     seen: set[str] = set()
@@ -56,27 +57,24 @@ def _match(storage: Storage, pattern: str | Sequence[str], limits: Limits) -> di
 def _listing(
     storage: Storage, parts: dict[str, Matches], verdicts: Mapping[File, Verdict], limits: Limits
 ) -> Listing:
-    odd_now: list[File] = []
-    odd_then: list[File] = []
-    release_found_all = True
+    found: list[Found] = []
     for part, matches in parts.items():
-        now, then = _odd_data(matches, verdicts), _released_odd_data(matches, verdicts)
-        if not matches.files and not now:
-            if len(parts) == 1 or not then:
+        files = matches.files + _odd_data(matches, verdicts)
+        if not files:
+            # Beside other parts these are kept. Reading them then says what they are.
+            files = [
+                odd.file
+                for odd in matches.oddities
+                if not odd.has_unasked_underscore and not odd.is_from_folder
+            ]
+            if len(parts) == 1 or not files:
                 example = min((odd.file for odd in matches.oddities), key=_PATH)
                 what = verdicts[example].instead or f"{quoted(example.path)} holds no records"
                 raise _nothing_matches(storage, part, f": {what}")
-            now = then  # reading them says what they are, and a stored cursor may skip them
-        release_found_all &= bool(matches.files or then)
-        odd_now += now
-        odd_then += then
-    ordinary = [matches.files for matches in parts.values()]
-    files = _in_order(chain(*ordinary, odd_now))
+        found.append(Found(part, files, matches.is_named_in_full))
+    files = in_order(file for each in found for file in each.files)
     limits.check("max_files", len(files), "files matched")
-    released = None
-    if release_found_all and odd_then != odd_now:
-        released = _in_order(chain(*ordinary, odd_then))
-    return Listing(files, warnings_about(storage, files), None if released == files else released)
+    return Listing(files, warnings_about(storage, files, found))
 
 
 def _odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
@@ -97,16 +95,8 @@ def _odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
     return [odd.file for odd in data if splitext(odd.file.path)[1] in endings]
 
 
-def _released_odd_data(matches: Matches, verdicts: Mapping[File, Verdict]) -> list[File]:
-    return [
-        odd.file
-        for odd in matches.oddities
-        if odd.released == "read" or (odd.released == "doubted" and verdicts[odd.file].was_data)
-    ]
-
-
-def _in_order(files: Iterable[File]) -> list[File]:
-    """Each path once."""
+def in_order(files: Iterable[File]) -> list[File]:
+    """Return the files sorted by path, each path once."""
     ordered = sorted(files, key=_PATH)
     return ordered[:1] + [file for last, file in pairwise(ordered) if file.path != last.path]
 

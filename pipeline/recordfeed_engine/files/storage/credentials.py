@@ -45,7 +45,7 @@ def _azure_provider() -> Provider:
 @dataclass(frozen=True)
 class Cloud:
     prefix: str  # of its variables
-    own_variables: tuple[str, ...]  # endings of those with which obstore needs no help
+    own_variables: tuple[str, ...]  # after the prefix: those with which obstore needs no help
     login_variables: tuple[str, ...]
     login_files: tuple[str, ...]
     provider: Callable[[], Provider | None]
@@ -53,11 +53,8 @@ class Cloud:
 
     @property
     def has_own_credentials(self) -> bool:
-        return any(
-            name.startswith(self.prefix) and name.endswith(self.own_variables)
-            for name, value in os.environ.items()
-            if value.lower() not in ("", "0", "false", "no", "off", "n")
-        )
+        values = (os.environ.get(self.prefix + name, "") for name in self.own_variables)
+        return any(value.lower() not in ("", "0", "false", "no", "off", "n") for value in values)
 
     @property
     def has_login(self) -> bool:
@@ -88,8 +85,8 @@ CLOUDS = {
         (
             "ACCESS_KEY_ID",
             "WEB_IDENTITY_TOKEN_FILE",
-            "_RELATIVE_URI",
-            "_FULL_URI",
+            "CONTAINER_CREDENTIALS_RELATIVE_URI",
+            "CONTAINER_CREDENTIALS_FULL_URI",
             "SKIP_SIGNATURE",
         ),
         ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"),
@@ -100,7 +97,10 @@ CLOUDS = {
     ),
     "gs": Cloud(
         "GOOGLE_",
-        ("SERVICE_ACCOUNT", "ACCOUNT_PATH", "ACCOUNT_KEY", "BEARER_TOKEN", "SKIP_SIGNATURE"),
+        (
+            *("SERVICE_ACCOUNT", "SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT_KEY"),
+            *("BEARER_TOKEN", "SKIP_SIGNATURE"),
+        ),
         ("GOOGLE_APPLICATION_CREDENTIALS",),
         ("~/.config/gcloud/application_default_credentials.json",),
         _google_provider,
@@ -109,7 +109,12 @@ CLOUDS = {
     ),
     "az": Cloud(
         "AZURE_",
-        ("_KEY", "_TOKEN", "_SECRET", "_TOKEN_FILE", "AZURE_CLI", "EMULATOR", "SKIP_SIGNATURE"),
+        (
+            *("STORAGE_ACCOUNT_KEY", "STORAGE_ACCESS_KEY", "STORAGE_MASTER_KEY"),
+            *("STORAGE_SAS_KEY", "STORAGE_SAS_TOKEN", "STORAGE_TOKEN"),
+            *("STORAGE_CLIENT_SECRET", "CLIENT_SECRET", "FEDERATED_TOKEN_FILE"),
+            *("FABRIC_SESSION_TOKEN", "USE_AZURE_CLI", "STORAGE_USE_EMULATOR", "SKIP_SIGNATURE"),
+        ),
         ("AZURE_CONFIG_DIR",),
         ("~/.azure/azureProfile.json",),
         _azure_provider,

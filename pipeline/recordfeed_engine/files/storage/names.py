@@ -3,23 +3,16 @@
 import re
 from functools import lru_cache
 
-# The first release's lists. Its cursors go on over the files that it found, so they are frozen.
-_FIRST_EXTENSIONS = (
-    r"jsonl?|txt|md|rst|ya?ml|toml|xml|html?|csv|tsv|log|py|sh|ipynb|pdf|png|jpe?g|pb|pbtxt|proto"
-    r"|crc|md5|sha\d*|idx|index|tfindex|lock|metadata|parquet|np[yz]|pkl|zip|tar|db|ini"
-)
-_FIRST_NAMES = r"readme|licen[sc]e|notice|done|manifest|checksums?|(md5|sha\d*)sums"
-_FIRST_SIDE_FILE = re.compile(
-    rf"(\.({_FIRST_EXTENSIONS})(\.gz)?|(^|/)({_FIRST_NAMES}))$", re.IGNORECASE
-)
-
 _EXTENSION = re.compile(
-    rf"({_FIRST_EXTENSIONS}|cfg|conf|config|textproto|gin|vocab|model|safetensors|pth?|h5|pickle"
+    r"(jsonl?|txt|md|rst|ya?ml|toml|xml|html?|csv|tsv|log|py|sh|ipynb|pdf|png|jpe?g|pb|pbtxt|proto"
+    r"|crc|md5|sha\d*|idx|index|tfindex|lock|metadata|parquet|np[yz]|pkl|zip|tar|db|ini"
+    r"|cfg|conf|config|textproto|gin|vocab|model|safetensors|pth?|h5|pickle"
     r"|gif|svg|webp|tgz|7z|rar|sig|asc|torrent|sqlite|done|success|identifier)$",
     re.IGNORECASE,
 )
 _BARE_NAME = re.compile(
-    rf"({_FIRST_NAMES}|success|copying|citation|authors|changelog|version|makefile|icon\r)$",
+    r"(readme|licen[sc]e|notice|done|manifest|checksums?|(md5|sha\d*)sums"
+    r"|success|copying|citation|authors|changelog|version|makefile|icon\r)$",
     re.IGNORECASE,
 )
 _LONGEST_ENDING = 12
@@ -52,8 +45,3 @@ def _is_side_ending(ending: str, is_extension: bool) -> bool:
 def is_doubtful(name: str) -> bool:
     """Data only if its bytes say so."""
     return is_side_name(name) or (name[0] == "_" and not _RECORDS.search(name))
-
-
-def was_side_path(path: str) -> bool:
-    """By the first release's rule."""
-    return bool(_FIRST_SIDE_FILE.search(path))

@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -33,9 +33,10 @@ from recordfeed_engine.files.storage.failures import (
     replaced,
     summary,
 )
+from recordfeed_engine.files.storage.names import is_doubtful, is_hidden
 
 if TYPE_CHECKING:
-    from obstore import GetResult, ObjectMeta
+    from obstore import GetResult, ListResult, ObjectMeta
     from obstore.store import ClientConfig, ObjectStore, RetryConfig
 
 log = logging.getLogger("recordfeed")
@@ -102,12 +103,8 @@ class ObjectStorage:
         try:
             with self._explained(folder):
                 listing = self._store.list_with_delimiter(key or None)
-        except BadKey as partly_named:
-            # Such a listing gives only `a//` of `a//b`. One without folders gives all of it.
-            before = self._key(str(partly_named.details["key"]).partition("//")[0])
-            with self._explained(folder):
-                next(self._store.list(key or None, offset=before, chunk_size=1), None)
-            raise
+        except BadKey as failure:
+            listing = self._list_past_double_slash(folder, wanted, failure)
         prefixes = set(listing["common_prefixes"]) - {key}
         for prefix in prefixes:
             if wanted(name := posixpath.basename(prefix)):
@@ -154,6 +151,39 @@ class ObjectStorage:
             if "unknown variant" in str(failure):
                 raise self._cloud.no_credentials("its kind of file needs a package") from None
             raise InvalidArgument(f"cannot use ROOT: {summary(failure)}") from None
+
+    def _list_past_double_slash(
+        self, folder: str, wanted: Callable[[str], bool], failure: BadKey
+    ) -> "ListResult[Sequence[ObjectMeta]]":
+        """List a folder `a` that holds a key such as `a//log.txt`, which obstore refuses to list.
+
+        Such keys sort before every name that starts with a digit, a letter or `_`, so a listing
+        that begins at `a/0` avoids them. Any other bad key, or one that looks like wanted data,
+        raises BadKey.
+        """
+        key, inside = self._key(folder), join(self._key(folder), "")
+        try:  # The first failure names only `a//`. A listing without folders names the whole key.
+            with self._explained(folder):
+                next(self._store.list(key or None, chunk_size=1), None)
+        except BadKey as named_in_full:
+            failure = named_in_full
+        bad_key = self._key(str(failure.details["key"]))
+        name = bad_key.removeprefix(inside).lstrip("/").partition("/")[0]
+        is_data = name and wanted(name) and not is_hidden(name) and not is_doubtful(name)
+        if is_data or not bad_key.startswith(inside + "/"):
+            raise failure
+        log.warning("passing over %s and any like it, which hold `//`", quoted(bad_key))
+        objects: list[ObjectMeta] = []
+        with self._explained(folder):
+            with suppress(FileNotFoundError):  # a listing begins just after its offset
+                objects.append(self._store.head(inside + "0"))
+            for page in self._store.list(key or None, offset=inside + "0", chunk_size=1000):
+                objects += page
+        names = [meta["path"].removeprefix(inside).partition("/") for meta in objects]
+        return {
+            "common_prefixes": [inside + name for name, slash, _ in names if slash],
+            "objects": [meta for meta, name in zip(objects, names, strict=True) if not name[1]],
+        }
 
     def _object_at(self, path: str) -> File | None:
         try:

@@ -7,17 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, PermissionDenied, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.files.storage.base import File, Folder, Storage, join, with_usual_scheme
-from recordfeed_engine.files.storage.names import (
-    is_doubtful,
-    is_hidden,
-    is_side_name,
-    was_side_path,
-)
+from recordfeed_engine.files.storage.names import is_doubtful, is_hidden, is_side_name
 
 _WILDCARD = re.compile(r"[*?\[]")
 _SHARD_SET = re.compile(r"(.*)@([0-9]{1,9})(\.[^/]*)?", re.DOTALL)
@@ -30,18 +25,20 @@ class Oddity(NamedTuple):
 
     file: File
     doubtful: bool  # data only if its bytes say so
-    released: Literal["read", "doubted", "hidden"]  # what the first release did with it
+    has_unasked_underscore: bool  # its name starts with `_`, and the pattern's does not
+    is_from_folder: bool  # found by reading a whole folder, not by a wildcard
 
     @property
     def is_marked_twice(self) -> bool:
-        """As no data: by an `_` that the pattern does not ask for, and by its ending."""
-        return self.released == "hidden" and is_side_name(posixpath.basename(self.file.path))
+        """Whether both its leading `_` and its ending say that it is not data."""
+        return self.has_unasked_underscore and is_side_name(posixpath.basename(self.file.path))
 
 
 @dataclass
 class Matches:
     files: list[File] = field(default_factory=list)
     oddities: list[Oddity] = field(default_factory=list)
+    is_named_in_full: bool = False  # the pattern is one file's name, or `name@N`
 
 
 def clean_path(storage: Storage, path: str) -> str:
@@ -103,6 +100,7 @@ class Matcher:
         segment = posixpath.basename(path)
         for entry in self._entries(path):
             if isinstance(entry, File):
+                matches.is_named_in_full = entry.path == path or not _WILDCARD.search(path)
                 self._add(matches, entry, segment)
                 continue
             for inner in self._walk(entry):
@@ -217,11 +215,9 @@ class Matcher:
 def _oddity(file: File, name: str, segment: str | None) -> Oddity | None:
     """None if the pattern asks for this very name."""
     if segment is None:
-        if name[0] == "_":
-            return Oddity(file, is_doubtful(name), "hidden")
-        return Oddity(file, True, "doubted" if was_side_path(file.path) else "read")
+        return Oddity(file, is_doubtful(name), name[0] == "_", is_from_folder=True)
     if name == segment or not _WILDCARD.search(segment):
         return None
     # `*.pb` asks for such files, so one that holds no records is an error.
     doubtful = is_doubtful(name) and not is_side_name(segment)
-    return Oddity(file, doubtful, "hidden" if name[0] == "_" and segment[0] != "_" else "read")
+    return Oddity(file, doubtful, name[0] == "_" and segment[0] != "_", is_from_folder=False)
