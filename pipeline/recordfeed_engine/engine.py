@@ -155,6 +155,7 @@ class Engine:
             if stream.plan.options.max_batches != 1:  # previews would push real streams off
                 self.ended.append(self.describe(stream) | {"reason": ending})
             del self.streams[stream]
+            stream.plan.listed.close()
 
     def _log(self, event: str, stream: Stream, names: tuple[str, ...], **more: str) -> None:
         described = self.describe(stream)

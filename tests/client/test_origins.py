@@ -100,13 +100,15 @@ def test_a_file_rewritten_at_the_same_size_ends_the_pass(client, folder):
     with pytest.raises(recordfeed.Error, match="data_loss"):
         next(iter(stream))
     stream.load_state_dict(state)
-    assert next(iter(stream)).index == 2
+    with pytest.raises(recordfeed.Error, match="written again"):
+        next(iter(stream))
 
 
 def test_the_servers_warnings_are_raised(client, folder):
     write_records(folder / "part-00000-of-00002", [example(id=[1])])
     with pytest.warns(recordfeed.Warning) as caught:
-        assert len(list(client.stream(folder.name, features="auto", num_epochs=1))) == 1
+        named = f"{folder.name}/part-00000-of-00002"  # which is therefore not refused
+        assert len(list(client.stream(named, features="auto", num_epochs=1))) == 1
     assert [each.message.code for each in caught] == ["missing_shards"]
 
 

@@ -44,12 +44,16 @@ class _Pass:
 
 @dataclass(eq=False)
 class Listed:
-    """One member's files. That member counts as reading for as long as something refers to this."""
+    """One member's files. That member counts as reading until it closes this, or lets go of it."""
 
     sources: Sources
     member: Member | None = None
     of_pass: _Pass | None = None
     lacks_new_files: bool = False  # which arrived after the others had started
+
+    def close(self) -> None:
+        if self.of_pass:
+            self.of_pass.readers.discard(self)
 
 
 class Listings:
@@ -85,7 +89,7 @@ class Listings:
     def forget(self, listed: Listed) -> None:
         """The member could not start. Its user may mend the files, so the next lists them anew."""
         if listed.member and listed.of_pass:
-            listed.of_pass.readers.discard(listed)
+            listed.close()
             job = listed.member.job
             if not listed.of_pass.readers and self._passes.get(job) is listed.of_pass:
                 del self._passes[job]

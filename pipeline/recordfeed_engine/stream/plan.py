@@ -68,7 +68,7 @@ class StreamPlan:
     first_index: int
     warnings: Sequence[Notice]
     edition: str | None
-    listed: Listed | None  # while it is held, the other ranks of this pass get the same files
+    listed: Listed  # until it is closed, the other ranks of this pass get the same files
 
     def absent_from(self, records: Records) -> list[Column]:
         """Return the columns whose keys none of the records have."""
@@ -136,7 +136,7 @@ async def _find_and_plan(
         snapshot = await open_snapshot(options)
         own, contents = await _snapshot(options, snapshot, catalog)
         is_batched = snapshot.is_batched(options.batched)
-        found = _Found([own], contents, 1 if is_batched else options.batch_size)
+        found = _Found([own], contents, 1 if is_batched else options.batch_size, Listed({}))
         return await _plan(options, found, cursor, catalog, doubts, progress)
 
     each_source = options.each_source()
@@ -162,7 +162,7 @@ class _Found(NamedTuple):
     chosen: Sequence[Chosen]
     contents: Contents
     units_per_batch: int
-    listed: Listed | None = None
+    listed: Listed
 
 
 async def _plan(

@@ -170,7 +170,8 @@ async def test_it_does_not_go_on_over_a_file_that_was_rewritten(tmp_path, monkey
 
 def test_each_consumer_is_warned_once(server, make, folder):
     write_records(folder / "more-00000-of-00002", [example(id=[n]) for n in range(20)])
-    path, options = make()
+    # A file that is named in full is not refused.
+    path, options = make(file_pattern=f"{folder.name}/more-00000-of-00002")
 
     def codes(**query):
         batch = server.http.post(f"{path}/next", params=query).json()
@@ -189,7 +190,11 @@ def test_each_consumer_is_warned_once(server, make, folder):
 
 def test_a_snapshot_keeps_its_streams_warnings(server, folder):
     write_records(folder / "data-00000-of-00002", [example(id=[1])])
-    options = {"file_pattern": folder.name, "features": ["id"], "num_epochs": 1}
+    options = {
+        "file_pattern": f"{folder.name}/data-00000-of-00002",
+        "features": ["id"],
+        "num_epochs": 1,
+    }
     server.http.post("/v1/snapshots", json={"name": folder.name, "options": options})
     path = f"/v1/snapshots/{folder.name}"
     eventually(lambda: server.http.get(path).json()["state"] == "ready")
