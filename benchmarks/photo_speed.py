@@ -14,8 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
-from tfrecord.reader import tfrecord_loader
-
+import recordfeed
 from benchmarks import measure, photos
 from benchmarks.datasets import options_of, write_missing
 from benchmarks.network import private_network
@@ -32,10 +31,10 @@ def write_workload(root, row):
     if row.startswith("large"):
         photos.write_large(root)
     elif row.startswith("real"):
-        records = tfrecord_loader(str(Path(os.environ["RECORDFEED_PHOTOS"], "test.record")), None)
-        photos.write_workloads(
-            root, "real-photos", [each["image/encoded"] for each in records], 100
-        )
+        with recordfeed.local(os.environ["RECORDFEED_PHOTOS"]) as client:
+            batches = client.stream("test.record", features=["image/encoded"], num_epochs=1)
+            jpegs = [jpeg for batch in batches for jpeg in batch["image/encoded"]]
+        photos.write_workloads(root, "real-photos", jpegs, 100)
     else:
         write_missing(root, [row])
 
