@@ -86,12 +86,12 @@ def rates(folder):
 
 def memory(folder):
     """The peak of what is not mapped from files, since the system can take those pages back."""
-    table = tabular(100_000)
+    table = tabular(150_000)
     lines = "".join(json.dumps(row) + "\n" for row in rows_of(table.slice(0, 10_000))).encode()
     packed = gzip.compress(lines, 1)
     for times in (1, 10):
-        (folder / f"{times}.jsonl.gz").write_bytes(packed * 10 * times)
-        pq.write_table(pa.concat_tables([table] * 2 * times), folder / f"{times}.parquet")
+        (folder / f"{times}.jsonl.gz").write_bytes(packed * 4 * times)
+        pq.write_table(pa.concat_tables([table] * times), folder / f"{times}.parquet")
     for source in ("{}.jsonl.gz", "{}.parquet", "out{}-*"):
         for times in (1, 10):
             command = [sys.executable, "-m", "recordfeed_server", "convert", "--overwrite"]

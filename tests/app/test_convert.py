@@ -142,6 +142,13 @@ def test_a_folder_of_images_with_all_that_real_ones_hold(here, client, monkeypat
     assert here.run_its_lines(client, monkeypatch)["image"].shape == (11, 224, 224, 3)
 
 
+def test_a_damaged_image_that_still_decodes_is_kept_and_named(here):
+    sound = picture(0)
+    here.put("pets/cat/scratched.jpg", sound[:-400] + sound[-200:])
+    assert len(here.raw("pets")) == 1
+    assert "Kept 'pets/cat/scratched.jpg'" in here.said
+
+
 def test_folders_that_would_get_wrong_labels_are_refused(here):
     for split in ("train", "val"):
         here.put(f"pets/{split}/cat/1.jpg", picture(0))
@@ -313,7 +320,9 @@ def test_other_inputs_are_told_what_to_do(here):
     for source in ("tables", "tables/a.csv", "a.tar.gz"):
         assert "recordfeed.Writer" in here.error(source)
     assert "does not exist" in here.error("absent")
-    assert "line 1: " in here.error(here.put("a.json", json.dumps(ROWS, indent=1)))
+    assert "line 1: it begins an array" in here.error(
+        here.put("a.json", json.dumps(ROWS, indent=1))
+    )
     assert "'b.jsonl.gz'" in here.error(here.put("b.jsonl.gz", gzip.compress(LINES)[:-9]))
     assert "cannot read 'b.parquet'" in here.error(here.put("b.parquet", "PAR1 cut short"))
     assert "one kind at a time" in here.error("b.jsonl.gz", "b.parquet")

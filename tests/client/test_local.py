@@ -85,7 +85,7 @@ def test_a_stream_keeps_its_server_and_goes_on_exactly_when_that_dies(client, da
         | {"features": {"id": "int64", "bulk": "string"}}
         | {"num_epochs": 0, "batch_size": 1200, "max_batches": 60}
     )
-    stream = recordfeed.local(data).stream("train-*", **options)
+    stream = recordfeed.local(data, token="kept by a restart").stream("train-*", **options)
     gc.collect()
     batches = iter(stream)
     first = next(batches)

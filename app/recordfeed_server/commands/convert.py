@@ -165,7 +165,7 @@ def _summary(
     )
     if found.format not in ("TFRecord", "images") and len(found.files) > 1:
         yield f"They are the rows of {quoted([file.path for file in found.files], 400)}"
-    yield from conversion.notes
+    yield from _first_few(conversion.notes)
     passed_over = conversion.passed_over + [quoted(path) for path in others]
     if passed_over:
         yield f"Passed over {len(passed_over):,}:"

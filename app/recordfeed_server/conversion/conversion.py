@@ -32,6 +32,7 @@ class Block:
     columns: Sequence[Column] = ()  # whose types must agree with the other blocks'
     keys: Collection[str] = ()  # that the source had, before `--features` chose among them
     passed_over: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     source_bytes: int = 0
 
 
@@ -100,6 +101,7 @@ class Conversion:
         types.note(block.columns)
         self._keys.update(block.keys)
         self.passed_over += block.passed_over
+        self.notes += block.notes
         for frames in block.frames:
             self.writer.write_frames(frames)
         if self.writer.records >= _PATIENCE_IN_RECORDS:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from recordfeed_engine.batch.parsing.parser import ExampleParser
 from recordfeed_engine.catalog.survey.inference import Survey, columns_for
-from recordfeed_engine.core.errors import InvalidArgument, quoted
+from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.tensors.records import Records, Unparsable
 from recordfeed_engine.files.writing.examples import serialize_columns
@@ -87,18 +87,14 @@ def _block(
     labels: Mapping[str, int],
     files: list[SourceFile],
 ) -> Block:
-    block = Block([], keys=_KEYS, source_bytes=sum(file.size for file in files))
     images = {}
     for file in files:
         with reading(file.path):
-            image = Path(file.path).read_bytes()
-        if fault := _fault_in(image, parser):
-            block.passed_over.append(f"{quoted(file.path)}: {fault}")
-        else:
-            images[file] = image
-    kept = list(images)
+            images[file] = Path(file.path).read_bytes()
+    block = Block([], keys=_KEYS, source_bytes=sum(file.size for file in files))
+    kept = _decodable(images, parser, block)
     table = {
-        "image": list(images.values()),
+        "image": [images[file] for file in kept],
         "label": [labels[_class_of(file)] for file in kept],
         "class_name": [os.fsencode(_class_of(file)) for file in kept],
         "path": [os.fsencode(file.inner) for file in kept],
@@ -108,11 +104,24 @@ def _block(
     return block
 
 
-def _fault_in(image: bytes, parser: ExampleParser) -> str | None:
-    """Decode the image as a stream will, so that no bad one is left to stop a training run."""
-    [records] = serialize_columns(*columns_of({"image": [image]}, str))
-    try:
-        parser.parse(Records.of([records[0]]), lambda _: None)
-    except Unparsable as unparsable:
-        return unparsable.faults[0].message
-    return None
+def _decodable(
+    images: Mapping[SourceFile, bytes], parser: ExampleParser, block: Block
+) -> list[SourceFile]:
+    """Decode the images as a stream will, so that no bad one is left to stop a training run."""
+    files = list(images)
+    serialized = serialize_columns(*columns_of({"image": list(images.values())}, str))
+    records = Records.of([each[row] for each in serialized for row in range(len(each))])
+    while True:
+        try:
+            damaged = parser.parse(records, lambda _: None)[0].damaged
+            break
+        except Unparsable as unparsable:
+            block.passed_over += _described(unparsable.faults, files)
+            records = records.without(unparsable.faults)
+            files = [file for row, file in enumerate(files) if row not in unparsable.faults]
+    block.notes += [f"Kept {each}" for each in _described(damaged, files)]
+    return files
+
+
+def _described(faults: Mapping[int, Error], files: list[SourceFile]) -> list[str]:
+    return [f"{quoted(files[row].path)}: {faults[row].message}" for row in sorted(faults)]

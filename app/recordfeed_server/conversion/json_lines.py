@@ -23,7 +23,8 @@ from recordfeed_server.conversion.sources import SourceFile, Sources, inflated, 
 from recordfeed_server.conversion.tables import keys_of, partitions_of, table_block
 from recordfeed_server.offline import progress_bar
 
-_LONG_INTEGER = re.compile(rb"[:,\[]\s*-?[0-9]{19,}\s*[,\]}]")
+# Makes every digit a 0, and everything that may come before a number a colon.
+_NUMBER_SHAPES = bytes.maketrans(b"123456789,[- \t", b"000000000:::::")
 _ONE_OBJECT_PER_LINE = "JSON Lines has one whole object on each line"
 
 
@@ -79,11 +80,15 @@ def _blocks(file: SourceFile, limits: Limits) -> Iterator[_Lines]:
 def _infer(conversion: Conversion, lines: _Lines) -> tuple[_Lines, Any]:
     table = _parse(conversion, lines)
     # pyarrow reads an integer past int64 as a float. Python's own values get the proper error.
-    if "double" in str(table.schema.types) and _LONG_INTEGER.search(lines.text):
+    if "double" in str(table.schema.types) and _may_hold_long_integer(lines.text):
         for row, (_, line) in enumerate(lines.numbered()):
-            if _LONG_INTEGER.search(line):
+            if _may_hold_long_integer(line):
                 _check_integers(conversion, json.loads(line), partial(lines.locate, row))
     return lines, pa.struct(list(table.schema))
+
+
+def _may_hold_long_integer(text: bytes) -> bool:
+    return b":" + b"0" * 19 in text.translate(_NUMBER_SHAPES)
 
 
 def _check_integers(
@@ -183,6 +188,8 @@ def _chosen_text(conversion: Conversion, line: bytes) -> bytes:
 
 def _fault_in(line: bytes) -> str | None:
     """Python's words for what is wrong with a line by itself are plainer than pyarrow's."""
+    if line.lstrip().startswith(b"["):
+        return f"it begins an array; {_ONE_OBJECT_PER_LINE}, as `jq -c '.[]'` would write them"
     constants: list[str] = []
     try:
         value = json.loads(line.decode(), parse_constant=constants.append)

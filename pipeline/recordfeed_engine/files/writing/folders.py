@@ -54,5 +54,8 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some shared file systems cannot sync a folder at all
+            raise
     finally:
         os.close(descriptor)
