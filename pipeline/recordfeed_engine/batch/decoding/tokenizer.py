@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,16 @@ class Tokenizer:
             arrays = (np.from_dlpack(each.ids_dlpack) for each in encodings)
             return [ids.astype(np.uint32).tobytes() for ids in arrays]
         return [array("I", each.ids).tobytes() for each in encodings]
+
+
+def encode_on_calling_threads() -> None:
+    """Turn the library's own thread pool off for this process, which has loaded a tokenizer."""
+    import tokenizers
+
+    if hasattr(tokenizers, "set_max_threads"):
+        tokenizers.set_max_threads(1)
+    else:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def unpack_ids(packed: Sequence[bytes]) -> tuple[Ints, Ints]:
