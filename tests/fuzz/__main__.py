@@ -2,17 +2,26 @@
 
 import argparse
 import faulthandler
+import logging
 import random
 from collections import Counter
 
 import psutil
 
-from recordfeed_engine.core.kernel_cache import load_kernels
 from recordfeed_engine.core.native.jit import BOUNDS_CHECKED
-from tests.fuzz import examples, framing, images
+from tests.fuzz import conditions, examples, framing, images, snapshots, streams, writing
+from tests.fuzz.coverage import unfuzzed_kernels
 
-TARGETS = {"framing": framing.one_round, "examples": examples.one_round, "images": images.one_round}
-_HANG_SECONDS = 60
+TARGETS = {
+    "framing": framing.one_round,
+    "examples": examples.one_round,
+    "images": images.one_round,
+    "conditions": conditions.one_round,
+    "streams": streams.one_round,
+    "snapshots": snapshots.one_round,
+    "writing": writing.one_round,
+}
+_HANG_SECONDS = 300  # enough for a round that compiles its kernels
 
 
 def fuzz(count, seed=0, on_progress=lambda: None, targets=("framing", "examples")):
@@ -48,7 +57,8 @@ if __name__ == "__main__":
     parser.add_argument("--targets", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments = parser.parse_args()
     faulthandler.enable()
-    load_kernels()
+    logging.getLogger("recordfeed").setLevel(logging.ERROR)  # not a line for each skipped record
     print(f"bounds checks are {'on' if BOUNDS_CHECKED else 'off'}", flush=True)
     for name in arguments.targets:
         report(name, arguments.count, arguments.seed)
+    print(f"kernels that did not run: {unfuzzed_kernels()}")

@@ -14,21 +14,30 @@ from tests.fuzz.__main__ import fuzz
 
 CHECKS = """
 import numpy as np, pytest
-from recordfeed_engine.core.kernel_cache import load_kernels
 from recordfeed_engine.core.native import crc
 from recordfeed_engine.core.tensors.kernels import gather
 from recordfeed_engine.files.reading.kernels import scan_frames
 from tests.fuzz import references
 from tests.fuzz.__main__ import fuzz
+from tests.fuzz.coverage import unfuzzed_kernels
 
-load_kernels()
+outcomes = fuzz(5000, seed=1)
+assert len(outcomes["framing"]) == 3 and len(outcomes["examples"]) == 4, outcomes
+assert fuzz(2000, targets=["images"])["images"].keys() >= {"decoded", "refused"}
+"""
+EVERY_KERNEL_IS_FUZZED = """
+assert unfuzzed_kernels(), "the targets so far cannot have run them all"
+assert len(fuzz(3000, targets=["conditions"])["conditions"]) == 3
+for tally in fuzz(300, targets=["streams", "snapshots"]).values():
+    assert len(tally) > 1 and tally["delivered"] > 50, tally
+fuzz(200, targets=["writing"])
+assert not unfuzzed_kernels(), f"fuzz these, or list them in coverage.py: {unfuzzed_kernels()}"
+"""
+REFERENCES = """
 references.check_crc()
 references.check_shuffle_buffer()
 references.check_json_strings()
-outcomes = fuzz(5000, seed=1)
-assert len(outcomes["framing"]) == 3 and len(outcomes["examples"]) == 4, outcomes
 references.check_images()
-assert fuzz(2000, targets=["images"])["images"].keys() >= {"decoded", "refused"}
 """
 REACHING_OUTSIDE = """
 data, one = np.zeros(32, np.uint8), np.ones(1, np.int64)
@@ -52,12 +61,12 @@ def run(script, **variables):
     assert result.returncode == 0, result.stderr[-4000:]
 
 
-def test_no_kernel_reaches_outside_its_arrays_and_one_that_did_would_raise():
-    run(CHECKS + REACHING_OUTSIDE, NUMBA_BOUNDSCHECK="1")
+def test_every_kernel_is_fuzzed_and_none_reaches_outside_its_arrays():
+    run(CHECKS + EVERY_KERNEL_IS_FUZZED + REFERENCES + REACHING_OUTSIDE, NUMBA_BOUNDSCHECK="1")
 
 
 def test_a_generic_cpu_gives_the_same_results():
-    run(CHECKS + "assert crc._add_word is crc._crc32c_table", NUMBA_CPU_NAME="generic")
+    run(CHECKS + REFERENCES + "assert crc._add_word is crc._crc32c_table", NUMBA_CPU_NAME="generic")
 
 
 def test_this_cpu_gives_the_same_results():
