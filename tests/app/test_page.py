@@ -1,19 +1,25 @@
 """The page, in headless Chromium."""
 
+import io
 import json
+import lzma
 import os
 import re
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from recordfeed_server.sample_data import write_sample
+from tests.pipeline.catalog.test_partial_tfds import write_dataset
 from tests.support.http import Server
-from tests.support.records import example, flip_bit, write_ids, write_records
+from tests.support.records import example, flip_bit, frame, write_ids, write_records
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -211,8 +217,8 @@ def test_warnings_and_strangers_show_on_opening(page, server, folder, capsys):
     visit(page, server, pattern=folder.name)
     notices = page.locator(".cards > .notice")
     expect(notices).to_contain_text(["150 records of another type", "missing_shards"])
-    with pytest.warns(match="1 of the 2 shards"):
-        printed, _ = run_snippets(page, capsys)
+    assert 'allow=["missing_shards"]' in page.text_content("#python")
+    printed, _ = run_snippets(page, capsys)
     assert sorted(map(int, re.findall(r"\d+", printed))) == list(range(200))
 
 
@@ -257,7 +263,7 @@ def test_a_phone_shows_whole_names_and_histograms(page, server, folder):
     expect(page.locator(".output")).to_have_count(2)
     is_cut = """(each) => each.scrollWidth > each.clientWidth + 1 && each.clientWidth > 0
         || each.getBoundingClientRect().right > innerWidth"""
-    for width in 1280, 380:
+    for width in 1280, 1210, 1024, 768, 380:
         page.set_viewport_size({"width": width, "height": 800})
         shown = page.locator("html, main, main :is(.name, .histogram, .scroll, .controls, label)")
         assert shown.evaluate_all(f"(all) => all.filter({is_cut}).map((e) => e.className)") == []
@@ -343,7 +349,7 @@ def test_the_pictures_are_the_pixels_that_the_lines_get(page, server, shapes, ca
 def test_packed_rows_are_coloured_by_segment(page, server, folder, capsys):
     write_records(folder / "data", [example(tokens=[n] * n) for n in (5, 4, 2, 3)])
     visit(page, server, pattern=folder.name, order="stored")
-    page.get_by_label("Pack").select_option("tokens")
+    page.get_by_label("Pack", exact=True).select_option("tokens")
     enter(page, "eos", "9")
     enter(page, "Row length", "10")
     segments = output(page, "tokens", "int64 [2, 10]").locator(".segment")
@@ -392,35 +398,194 @@ def test_a_stream_shows_its_bottleneck_and_then_its_end(page, server, folder):
         socket.send(json.dumps({"file_pattern": folder.name, "batch_size": 7, "window": 1}))
         expect(shown).to_contain_text("bottleneck: client")
         expect(shown).to_contain_text("records sent")
+        expect(shown).to_contain_text("rate not known")
     expect(shown).to_have_count(0)
     assert len(server.ids(file_pattern=folder.name, batch_size=50)) == 100
     ended = page.locator(".ended", has_text=folder.name)
-    expect(ended).to_contain_text(["finished100 records sent · 2 batches", "the client left"])
+    expect(ended).to_contain_text(["all sent100 records sent · 2 batches", "the client left"])
 
 
-def test_a_slow_clients_rate_is_steady_and_true(page, server):
-    """The counts are as a real trainer's were: the socket fills, and is then refilled in leaps."""
-    rate, leap, stops_at, readings = 2505, 12_288, 50, []
+def test_a_real_slow_clients_rate_is_true_from_its_first_seconds(page, server, client, folder):
+    """The whole stream fits in its socket, so the server is done with it at once."""
 
-    def describe(route):
-        readings.append(page.locator(".rate").all_inner_texts())
-        seconds = len(readings) - 0.9
-        taken = rate * (min(seconds, stops_at) - 1.6) // leap * leap
-        records = {1: 0, 2: 9000}.get(len(readings), 28_416 + taken)
-        waited = {"storage": 0, "parsing": 0, "client": seconds}
-        stream = {"id": 1, "source": "slow", "seconds": seconds, "records": records}
-        route.fulfill(json={"open": [stream | {"waited": waited}], "ended": []})
+    def train():
+        times = []
+        for _ in client.stream(folder.name, batch_size=16, num_epochs=1):
+            times.append(time.monotonic())
+            time.sleep(0.25)
+        return times
 
-    hurry(page)
-    page.route("**/v1/streams", lambda route: route.fulfill(json={"open": [], "ended": []}))
-    page.route("**/v1/streams", describe, times=70)
+    write_ids(folder, [384])
     page.goto(server.url)
-    expect(page.locator("#streams")).to_contain_text("None.")  # after the last of those
-    rates = [float(text.removesuffix("K")) * 1000 for each in readings[:stops_at] for text in each]
-    assert len(rates) >= 40
-    assert rates == pytest.approx([rate] * len(rates), rel=0.25)
-    assert rates[-15:] == pytest.approx([rate] * 15, rel=0.05)
-    assert readings[-1] == ["0"]
+    shown, rates = page.locator(".stream", has_text=folder.name), []
+    with ThreadPoolExecutor() as pool:
+        trainer = pool.submit(train)
+        while not trainer.done():
+            rates += map(float, shown.locator(".rate").all_inner_texts())
+            time.sleep(0.2)
+    slowest = 16 / np.diff(trainer.result()).max()  # 64 as well, unless the machine is busy
+    assert rates and 0.95 * slowest <= min(rates) <= max(rates) <= 64
+    expect(page.locator(".ended", has_text=folder.name)).to_contain_text("all sent")
+
+
+def test_previews_are_not_listed_and_a_named_stream_has_its_name(page, server, client, folder):
+    write_records(folder / "data", [example(id=[1, 2])] * 100)
+    visit(page, server, pattern=folder.name, where="id > 1")
+    expect(page.locator("#batch .quiet").last).to_contain_text("nothing to show")
+    visit(page, server, pattern=folder.name)
+    output(page, "id", "int64 [16, 2]")
+    with client.queue(f"named-{folder.name}", file_pattern=folder.name) as queue:
+        expect(page.locator(".stream", has_text=f"named-{folder.name}")).to_be_visible()
+        assert page.locator(".ended", has_text=folder.name).count() == 0
+        queue.delete()
+
+
+@pytest.mark.parametrize("extra_bytes", [0, 5])
+def test_paging_goes_on_past_a_cut_tfds_shard(page, server, folder, extra_bytes):
+    first, *_ = write_dataset(folder, 3)
+    os.truncate(first, 3 * len(frame(example(id=[0]))) + extra_bytes)
+    visit(page, server, tfds=folder.name)
+    expect(page.locator(".splits button")).to_have_text(["train 30"])
+    assert cells(page, "id")[0] == "int64"
+    expect_records(page, [0, 1, 2, 3, 10])
+    expect(page.locator(".record h3").nth(3)).to_have_text("#3 to #9")
+    button(page, "Next").click()
+    expect(page.locator(".record dd")).to_have_text(["11", "12", "13", "14", "15"])
+
+
+def test_a_typed_tfds_folder_opens_as_one_with_the_shards_that_it_has(page, server, folder, capsys):
+    for path in write_dataset(folder, 8)[2:]:
+        path.unlink()
+    page.goto(server.url)
+    enter(page, "File pattern", folder.name)
+    expect(page.locator("h1")).to_contain_text("TFDS")
+    expect(page.locator(".cards > .notice")).to_contain_text("missing_shards")
+    with pytest.warns(match="absent_feature"):
+        printed, _ = run_snippets(page, capsys)
+    assert sorted(map(int, re.findall(r"\d+", printed))) == list(range(20))
+
+
+@pytest.mark.parametrize(("label", "text"), [("Batch size", "3"), ("where", "id < 3")])
+def test_copy_gives_what_was_typed_but_not_entered(page, server, folder, label, text):
+    write_records(folder / "data", [example(id=[n], more=[n] * n or None) for n in range(40)])
+    page.context.grant_permissions(["clipboard-read"])
+    visit(page, server, pattern=folder.name)
+    output(page, "id", "int64 [16]")
+    page.get_by_label(label, exact=True).fill(text)
+    page.get_by_role("button", name="Copy Python").click(delay=400)  # while the batch changes
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert "batch_size=3," in copied or 'where="id < 3"' in copied
+
+
+def test_the_crop_lines_keep_a_masks_classes(page, server, folder, capsys):
+    def png(picture):
+        picture.save(stored := io.BytesIO(), "PNG")
+        return [stored.getvalue()]
+
+    classes = np.random.default_rng(0).choice(np.uint8([0, 1, 15, 255]), (30, 30))
+    palette = Image.fromarray(classes)
+    palette.putpalette(np.random.default_rng(0).bytes(768))
+    colours = Image.fromarray(np.dstack([classes] * 3))
+    record = example(photo=png(colours), truth=png(palette), rgb_mask=png(colours))
+    write_records(folder / "data", [record])
+    visit(page, server, pattern=folder.name, crop="random", side=17)
+    output(page, "truth", "uint8 [1, 17, 17, 1]")
+    _, batch = run_snippets(page, capsys)
+    for name in "truth", "rgb_mask":
+        assert set(values_in(batch, name).flat) == {0, 1, 15, 255}
+    assert len(set(values_in(batch, "photo").flat)) > 4
+
+
+def test_the_lines_run_past_much_damage_and_an_xz_shard(page, server, folder, capsys):
+    damaged = frame(example(id=[999]))[:-1] + b"!"
+    (folder / "a").write_bytes(frame(example(id=[1])) + damaged * 150 + frame(example(id=[2])))
+    (folder / "b").write_bytes(lzma.compress(frame(example(id=[3]))))
+    visit(page, server, pattern=folder.name, order="stored")
+    expect(page.locator(".cards > .problem")).to_contain_text("leave out the 1 file")
+    assert run_snippets(page, capsys)[0] == "[1 2]\n"
+
+
+def test_a_damaged_length_says_that_the_rest_is_lost(page, server, folder):
+    write_ids(folder, [3])
+    flip_bit(folder / "part-00000", len(frame(example(id=[0], pad=[b""]))) + 1)
+    visit(page, server, pattern=folder.name)
+    expect(page.locator(".record .problem")).to_contain_text("rest of the file")
+
+
+def test_a_link_scrolls_to_its_record_and_failed_records_can_be_tried_again(page, server, shapes):
+    visit(page, server, pattern=shapes, at=40)
+    output(page, "label", "int64 [16]")
+    expect(page.locator(".record h3").first).to_be_in_viewport()
+    page.route("**/v1/records", lambda route: route.abort(), times=1)
+    button(page, "Next").click()
+    button(page, "Try again").click()
+    expect_records(page, range(45, 50))
+
+
+def test_values_and_the_reference_are_in_sight(page, server, shapes):
+    def check(selector):
+        rightmost = "(all) => Math.max(...all.map((each) => each.getBoundingClientRect().right))"
+        for width in 768, 1024, 1280:
+            page.set_viewport_size({"width": width, "height": 800})
+            assert 0 < page.locator(selector).evaluate_all(rightmost) < width
+
+    visit(page, server, pattern=shapes)
+    cells(page, "tokens")
+    check("#schema .summary")
+    page.goto(f"{server.url}/docs")
+    page.locator("details").first.wait_for()
+    page.locator("details").evaluate_all("(all) => all.forEach((each) => (each.open = true))")
+    check(".members")
+
+
+@pytest.mark.parametrize("name", ["legacy_gzip_batched", "snapshot_default"])
+def test_a_snapshot_has_its_count_a_batch_and_lines(page, server, folder, capsys, name):
+    shutil.copytree(TFDS.parent / "snapshots" / name, folder / name)
+    elements = server.messages(snapshot_path=f"{folder.name}/{name}", batched=True, num_epochs=1)
+    visit(page, server, folder=f"{folder.name}/{name}")
+    expect(page.locator(".facts")).to_contain_text(f"{len(elements) - 1} element")
+    expect(page.locator(".output")).to_have_count(len(elements[0]["features"]))
+    assert run_snippets(page, capsys)[0] and page.get_by_role("alert").count() == 0
+
+
+def test_shards_named_like_side_files_are_a_dataset(page, server, folder):
+    for n in range(2):
+        write_records(folder / f"data-0000{n}-of-00002.pb", [example(id=[n])])
+    (folder / "graph.pb").write_bytes(b"not records, though long enough")
+    visit(page, server, folder=folder.name)
+    expect(page.locator(".row")).to_contain_text("2 shards")
+    expect(page.locator(".facts")).to_contain_text("2 records")
+
+
+def test_ranges_bars_and_orders_tell_the_truth(page, server, folder):
+    records = [example(label=[n // 1500], pay=[[12345.5, 32245.5][n % 2]]) for n in range(3000)]
+    write_records(folder / "data", records, "GZIP")
+    visit(page, server, pattern=folder.name)
+    assert cells(page, "pay")[4] == "12345.5 to 32245.5 · mean 22295.5"
+    bars = page.locator("#schema tr", has_text="label").locator(".bars i")
+    heights = bars.evaluate_all("(all) => all.map((each) => parseFloat(each.style.height))")
+    assert len(heights) == 2 and min(heights) > 80
+    expect(page.get_by_label("Shuffle").locator("option")).to_have_text(["buffer", "none"])
+
+
+def test_text_is_tokenized_and_packed(page, server, folder, capsys):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {"?": 0, "a": 5, "b": 6}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "?"}
+    described = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    assert tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    write_records(folder / "data", [example(text=[b"a b a"]), example(text=[b"b"])])
+    visit(page, server, pattern=folder.name, order="stored")
+    page.get_by_label("Tokenize", exact=True).select_option("text")
+    enter(page, "Tokenizer", f"{folder.name}/tokenizer.json")
+    expect(output(page, "text", "int64 [2, ragged]").locator(".item")).to_have_text(
+        ["5, 6, 5", "6"]
+    )
+    page.get_by_label("Pack the text").select_option("yes")
+    enter(page, "Row length", "4")
+    expect(output(page, "text", "int64 [1, 4]").locator(".segment")).to_have_text(["5 6 5", "6"])
+    assert run_snippets(page, capsys)[0] == "[[5 6 5 6]]\n"
 
 
 def test_it_asks_for_the_token(page, tmp_path, capsys, monkeypatch):

@@ -10,6 +10,9 @@ from recordfeed_engine.core.kernel_cache import all_kernels
 
 READ_NO_UNTRUSTED_BYTES = {
     "formats.ops.kernels.shuffle_like_tensorflow": "It permutes indexes, from a count and seeds.",
+    "files.reading.kernels.checksum": "It is given only bytes that are being written.",
+    "order.buffer_kernels.find_held": "It reads the shuffle buffer's own table.",
+    "order.buffer_kernels.move_held": "It copies checked records by the sizes in that table.",
 }
 
 

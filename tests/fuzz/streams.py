@@ -4,6 +4,7 @@ A stream may deliver or be refused. It may not fail with `internal`, which is wh
 IndexError becomes under bounds checks.
 """
 
+import gzip
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -34,6 +35,7 @@ _CONTENTS = [
     },
     {"sequence_features": {"steps": _TOKENS, "padded": {"dtype": "int64", "key": "steps"}}},
     {"features": _PACKED, "pack": {"length": 9, "eos": 2}},
+    {"features": _PACKED, "pack": {"length": 4096, "method": "best_fit"}},
     {"features": _PACKED, "pack": {"length": 9, "method": "best_fit", "too_long": "split"}},
     {
         "features": _PACKED,
@@ -77,7 +79,7 @@ async def outcome_of(work, given=None):
 
 
 async def drain(engine, rng, given):
-    given = given | {"num_epochs": 1, "on_error": "skip", "max_errors": 1000}
+    given = given | {"num_epochs": 1, "on_error": rng.choice(("skip", "skip", "fail"))}
     options = StreamOptions.read(given, engine.limits)
     encoding = format_named(rng.choice(("json", "safetensors")), compact=rng.random() < 0.7)
     with closing(await engine.open_stream(options, encoding.render)) as stream:
@@ -92,9 +94,9 @@ async def _describe(engine):
 
 def _file(rng, share_damaged):
     """Some records are damaged under a true checksum, and then perhaps the file as a whole."""
-    padding = rng.choice((0, 0, 0, 40_000))  # large records are read in another way
+    padding = rng.choice((0, 0, 40_000))  # large records are read in another way
     records = []
-    for number in range(8 if padding else 60):
+    for number in range(40 if padding else 60):
         tokens = [rng.getrandbits(rng.choice((3, 14))) for _ in range(rng.randint(1, 12))]
         features = {"id": [number], "tokens": tokens, "labels": tokens, "score": [rng.random()]}
         features |= {"name": [rng.choice((b"a", b"bb", b'"\n\xff'))], "raw": [bytes(2 * number)]}
@@ -102,4 +104,5 @@ def _file(rng, share_damaged):
         record = mutated(rng, record) if rng.random() < share_damaged else record
         records.append(record + (example(padding=[bytes(padding)]) if padding else b""))
     stored = b"".join(map(frame, records))
+    stored = gzip.compress(stored, 1) if rng.random() < 0.2 else stored
     return mutated(rng, stored) if rng.random() < 0.3 else stored

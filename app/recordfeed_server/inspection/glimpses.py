@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from recordfeed_engine.batch.parsing.index import read_example
 from recordfeed_engine.catalog.survey.census import Seen
 from recordfeed_engine.catalog.survey.specless import (
     SECTIONS,
     filled_features,
-    read_example,
     values_of,
 )
 from recordfeed_engine.core.errors import DataLoss

@@ -15,10 +15,12 @@ from recordfeed_engine.catalog.tfds.folders import INFO
 from recordfeed_engine.core.errors import Error, InvalidArgument, NotFound, quoted
 from recordfeed_engine.files.reading.heads import judge_heads
 from recordfeed_engine.files.storage.base import File, Folder, Storage, join
-from recordfeed_engine.files.storage.names import is_doubtful, is_hidden, is_side_name
+from recordfeed_engine.files.storage.names import is_doubtful, is_hidden
 from recordfeed_engine.files.storage.patterns import clean_path
+from recordfeed_engine.formats.snapshots.messages import METADATA_FILE
 from recordfeed_engine.options.attr import Context
 from recordfeed_engine.options.base import Attr, BoundOptions
+from recordfeed_server.inspection.origins import is_snapshot
 from recordfeed_server.requests import engine_of, read_options
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import body_of, query_of
@@ -28,6 +30,7 @@ router = APIRouter(prefix="/v1/folder", tags=["files"])
 _MOST_ENTRIES = 10_000
 _MOST_UNREADABLE = 50  # each costs another pass over the folder
 _MOST_PROBED = 200  # folders in which TFDS is looked for
+_MOST_JUDGED = 500  # files named like side files, whose first bytes are read
 _GLANCE = 50  # entries looked at in each of them
 _VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
@@ -98,9 +101,18 @@ def _is_tfds(storage: Storage, folder: str) -> bool:
     return False
 
 
+def _is_one_snapshot(storage: Storage, found: _Contents) -> bool:
+    """A snapshot's own folder, or the one around it that `Dataset.snapshot` makes."""
+    if any(file.path == join(found.path, METADATA_FILE) for file in found.files):
+        return True
+    with suppress(Error):
+        return len(found.folders) == 1 and is_snapshot(storage, found.path)
+    return False
+
+
 def _response(storage: Storage, found: _Contents, not_data: set[File]) -> Response:
     folders = sorted(found.folders)
-    files = sorted(set(found.files) - not_data, key=lambda file: file.path)
+    files = [file for file in found.files if not (file in not_data and _name(file)[0] == "_")]
     tfds = [folder for folder in folders[:_MOST_PROBED] if _is_tfds(storage, folder)]
     if any(_VERSION.fullmatch(posixpath.basename(folder)) for folder in tfds) or any(
         file.path == join(found.path, INFO) for file in files
@@ -112,28 +124,31 @@ def _response(storage: Storage, found: _Contents, not_data: set[File]) -> Respon
             "folders": folders,
             "files": [
                 {"path": file.path, "size": file.size}
-                | ({"side": True} if is_side_name(posixpath.basename(file.path)) else {})
+                | ({"side": True} if file in not_data else {})
                 for file in files
             ],
             "tfds": tfds,
+            "snapshot": _is_one_snapshot(storage, found),
             "unreadable": sorted(found.unreadable),
             "complete": found.complete,
         }
     )
 
 
-def _is_hidden_unless_records(file: File) -> bool:
-    name = posixpath.basename(file.path)
-    return name.startswith("_") and is_doubtful(name)
+def _name(file: File) -> str:
+    return posixpath.basename(file.path)
 
 
 @router.get("", operation_id="get_folder", openapi_extra=query_of(FolderOptions))
 @router.post("", operation_id="post_folder", openapi_extra=body_of(FolderOptions, {"path": ""}))
 async def folder(request: Request) -> Response:
-    """One folder's files and folders, less the hidden ones. Side files and TFDS's are marked."""
+    """One folder's files and folders, less the hidden ones. Side files and datasets are marked."""
     options, catalog = await read_options(FolderOptions, request), engine_of(request).catalog
     storage, disk = catalog.storage, catalog.resources.disk
     found = await disk.run(_contents, storage, options.path)
-    verdicts = await judge_heads(storage, filter(_is_hidden_unless_records, found.files), disk)
-    not_data = {file for file, verdict in verdicts.items() if not verdict.is_data}
+    found.files.sort(key=lambda file: file.path)
+    doubtful = [file for file in found.files if is_doubtful(_name(file))]
+    side = [file for file in doubtful if _name(file)[0] != "_"]
+    verdicts = await judge_heads(storage, set(doubtful) - set(side[_MOST_JUDGED:]), disk)
+    not_data = set(doubtful) - {file for file, verdict in verdicts.items() if verdict.is_data}
     return await disk.run(_response, storage, found, not_data)

@@ -26,6 +26,7 @@ _LINES = {"description": "One record a line.", "content": {JsonFormat.stream_med
 class RecordsOptions(ChoiceOptions):
     limit: Positive = Field(10, description="The most records to give.")
     skip: Count = Field(0, description="Records to pass over first.")
+    one_in: Positive = Field(1, description="Give a scattered sample: about one record in so many.")
     on_error: Annotated[Literal["fail", "skip"], choice("fail", "skip")] = Field(
         "fail", description="`skip` gives each damaged spot a line of its own, and goes on."
     )
@@ -33,7 +34,9 @@ class RecordsOptions(ChoiceOptions):
 
 async def _write_lines(engine: Engine, options: RecordsOptions, write: Write) -> None:
     chosen, show_faults = await engine.catalog.choose(options), options.on_error == "skip"
-    lines = record_lines(engine.catalog, chosen, options.skip, options.limit, show_faults)
+    lines = record_lines(
+        engine.catalog, chosen, options.skip, options.limit, show_faults, options.one_in
+    )
     async with aclosing(lines):
         async for piece in lines:
             if engine.stopping:

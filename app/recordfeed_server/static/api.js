@@ -8,12 +8,12 @@ let asking = null;
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
-function askForToken() {
+function askForToken(refusal) {
   asking ??= new Promise((resolve) => {
     const dialog = byId("login");
     byId("login-note").textContent = hasToken()
       ? "That token was refused. Try again."
-      : "It is the value of RECORDFEED_TOKEN, and only this tab keeps it.";
+      : `The server says: ${refusal.message}. A token is the value of RECORDFEED_TOKEN, and only this tab keeps it.`;
     dialog.onclose = () => asking && !dialog.open && dialog.showModal();
     dialog.onsubmit = (event) => {
       event.preventDefault();
@@ -46,11 +46,9 @@ async function request(route, options, signal) {
       signal,
     }).catch(unanswered);
     if (response.ok) return response.arrayBuffer().catch(unanswered);
-    if (response.status !== 401) {
-      const { error } = await response.json().catch(unanswered); // a proxy's page is not JSON
-      throw failure(error);
-    }
-    if (token === sessionStorage.getItem(TOKEN)) await askForToken();
+    const { error } = await response.json().catch(unanswered); // a proxy's page is not JSON
+    if (response.status !== 401) throw failure(error);
+    if (token === sessionStorage.getItem(TOKEN)) await askForToken(error);
   }
 }
 
@@ -66,6 +64,9 @@ function exactly(_, value, context) {
 const parse = (json) => JSON.parse(json, /\d{16}/.test(json) ? exactly : undefined);
 
 export const call = async (...what) => parse(text(await request(...what)));
+
+/** Whether asking again may help. */
+export const mayPass = (error) => !error.code || ["unavailable", "resource_exhausted"].includes(error.code);
 
 /** Records, among which a damaged spot has an `error`; and the error that ended them early, if one did. */
 export async function readRecords(options, signal) {

@@ -1,21 +1,22 @@
 // One real batch for the settings on show, and the lines that stream the same.
 
-import { readBatch } from "./api.js";
+import { mayPass, readBatch } from "./api.js";
 import { card, el, fill, labelled, latestOnly, notice, onChange } from "./dom.js";
 import { plural, visible } from "./format.js";
 import { outputViews } from "./outputs.js";
 import { change } from "./place.js";
-import { settingsFor, streamOptions, valuesOf } from "./settings.js";
+import { packedOutput, settingsFor, streamOptions, valuesOf } from "./settings.js";
 import { snippetCards } from "./snippets.js";
 
-function controlFor({ name, label, choices, min, max }, onUse) {
+function controlFor({ name, label, choices, min, max, placeholder = "default" }, onUse) {
+  const isNumber = max !== undefined;
   const control = choices
     ? el("select", choices.map(([value, text]) => el("option", { value }, visible(text))))
-    : el("input", { type: "number", min, max, placeholder: name === "eos" ? "none" : "default" });
+    : el("input", { placeholder, spellcheck: false, ...(isNumber && { type: "number", min, max }) });
   control.ariaLabel = label;
   control.onchange = () => {
     onUse();
-    change({ [name]: control.value === "" ? undefined : choices ? control.value : control.valueAsNumber });
+    change({ [name]: control.value === "" ? undefined : isNumber ? control.valueAsNumber : control.value });
   };
   return labelled(label, control);
 }
@@ -25,7 +26,7 @@ function batchView({ fields, outputs, warnings }, { features, warnings: known },
   return [
     warnings.filter(isNew).map(({ code, message }) => notice(el("b", code), ": ", message)),
     fields.skipped > 0 && notice(`${plural(Number(fields.skipped), "fault")} skipped on the way to this batch.`),
-    fields.size > 0 ? el("div.outputs", outputViews(outputs, features, values)) : el("p.quiet", "The batch is empty."),
+    fields.size > 0 ? el("div.outputs", outputViews(outputs, features, packedOutput(values))) : el("p.quiet", "The batch is empty."),
   ];
 }
 
@@ -36,7 +37,7 @@ export function batchCards(dataset, explain, leaving) {
   let isWanted = dataset.isSmall;
   const want = () => (isWanted = true);
   const labels = new Map(settings.map((setting) => [setting.name, controlFor(setting, want)]));
-  const [body, lines] = [el("div"), el("div.pair")];
+  const [body, lines] = [el("div"), snippetCards()];
 
   function askButton(text, ...what) {
     const onclick = () => want() && preview(...what);
@@ -51,8 +52,7 @@ export function batchCards(dataset, explain, leaving) {
       fill(body, batchView(await readBatch({ ...options, max_batches: 1 }, signal), dataset, values));
     } catch (error) {
       if (signal.aborted) return;
-      const mayPass = !error.code || ["unavailable", "resource_exhausted"].includes(error.code);
-      fill(body, explain(error), mayPass && askButton("Try again", options, values));
+      fill(body, explain(error), mayPass(error) && askButton("Try again", options, values));
     }
     body.ariaBusy = "false";
   }
@@ -61,13 +61,14 @@ export function batchCards(dataset, explain, leaving) {
     const options = streamOptions(dataset, choice, values);
     const outputs = dataset.features.filter(({ spec }) => spec);
     const printed = (values.crop && outputs.find(({ isImage }) => isImage)) || outputs[0];
-    fill(lines, snippetCards(options, values.pack || (printed?.output ?? "records")));
+    const raw = dataset.source.snapshot_path ? undefined : "records";
+    lines.update(options, packedOutput(values) || (values.tokenizer && values.text) || (printed?.output ?? raw));
     preview(options, values);
   });
 
   const note = el("span.quiet", "the first that the lines below get");
   return {
-    elements: [card("batch", "A batch", note, el("div.fields", [...labels.values()]), body), lines],
+    elements: [card("batch", "A batch", note, el("div.fields", [...labels.values()]), body), lines.element],
     update(choice, place) {
       const values = valuesOf(settings, place);
       for (const [name, label] of labels) {

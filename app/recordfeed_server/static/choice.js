@@ -8,8 +8,8 @@ const OPTIONS = ["split", "where"];
 
 /** The options that name the chosen records, for any route. */
 export function choiceOf({ source, schema }, place) {
-  const splits = Object.keys(schema?.splits ?? {});
-  const usual = splits.includes("train") ? "train" : (splits[0] ?? (source.tfds && "all"));
+  const present = schema?.present_splits ?? {};
+  const usual = present.train ?? Object.values(present)[0] ?? (source.tfds && "all");
   const split = place.split || usual;
   return { ...source, ...(split && { split }), ...(place.where && { where: place.where }) };
 }
@@ -30,14 +30,16 @@ export function choiceCard({ source, schema, features }) {
   const where = box(exampleOf(features));
   const refusal = el("div");
   const choose = (wanted) => change({ split: wanted.trim() || undefined, where: where.value.trim() || undefined, at: undefined });
-  const splits = Object.entries(schema?.splits ?? {}).map(([name, records]) =>
-    el("button", { value: name, onclick: () => choose(name) }, visible(name), " ", el("span.quiet", count(records))),
-  );
+  const splits = Object.entries(schema?.splits ?? {}).map(([name, records]) => {
+    const value = Object.hasOwn(schema.present_splits, name) ? schema.present_splits[name] : name;
+    return el("button", { value, onclick: () => choose(value) }, visible(name), " ", el("span.quiet", count(records)));
+  });
   function onsubmit(event) {
     event.preventDefault();
     choose(split.value);
   }
-  const form = el("form.fields", { onsubmit }, labelled("split", split), labelled("where", where), el("button", "Choose"));
+  // Leaving a box chooses too, so that the lines never differ from what is typed.
+  const form = el("form.fields", { onsubmit, onchange: onsubmit }, labelled("split", split), labelled("where", where), el("button", "Choose"));
   return {
     element: el("section.card", { id: "choice", ariaLabel: "Choose records" }, splits.length > 0 && el("div.values.splits", splits), form, refusal),
     update: onChange((choice) => {

@@ -8,45 +8,73 @@ import { plural, size, visible } from "./format.js";
 import { currentPlace, patternText } from "./place.js";
 import { recordsCard } from "./records.js";
 import { featuresOf, schemaCard } from "./schema.js";
+import { soundFiles } from "./settings.js";
 
-const BYTES_A_REQUEST = 2e6;
+const BYTES_PER_REQUEST = 2e6;
 const SAMPLE_BYTES = 256 * 2 ** 20;
 const nextLoad = latestOnly();
 let updateCards = null;
 
-/**
- * What the cards need to know. With no schema there is `noSchema`, the error that says why.
- * `isSmall` data has been read whole for the sample, so reading it again needs no asking.
- */
-async function read(source, signal) {
-  const whole = source.tfds ? { ...source, split: "all" } : source;
-  const { files, warnings } = await call("v1/files", whole, signal);
-  const bytes = files.reduce((sum, file) => sum + file.size, 0);
-  const found = { source, files, bytes, warnings, isSmall: bytes <= SAMPLE_BYTES, features: [], fitting: (most) => most };
-  let schema;
-  try {
-    schema = await call("v1/schema", source, signal);
-  } catch (error) {
-    if (error.code === "data_loss") return { ...found, damage: error.message };
-    if (error.code === "invalid_argument") return { ...found, noSchema: error };
-    throw error;
-  }
-  const { bytes: sampled, records, other_records } = schema.statistics;
-  /** How many records to ask for at once, so that large ones do not swamp the browser. */
-  const fitting = (most) => Math.min(Math.ceil((BYTES_A_REQUEST * (records + other_records)) / sampled) || most, most);
-  // The records' own card reports a failure.
-  const first = await readRecords({ ...whole, limit: fitting(1000) }, signal).catch(() => ({ records: [] }));
-  const samples = first.records.filter((record) => !record.error);
-  return { ...found, schema, samples, fitting, features: featuresOf(schema, samples), warnings: schema.warnings, damage: schema.damage };
+/** A typed path may be a TFDS folder or a snapshot, whose files must not be read as plain ones. */
+async function recognised(source, signal) {
+  const path = [source.file_pattern ?? []].flat();
+  const listing = path.length === 1 && (await call("v1/folder", { path: path[0] }, signal).catch(() => null));
+  if (listing?.snapshot) return { snapshot_path: listing.path || "." };
+  return listing && listing.tfds.includes(listing.path) ? { tfds: listing.path || "." } : source;
 }
 
-function troubles({ damage, warnings, schema, noSchema }) {
+/** Gives `schema`; or else `damage`, or `noSchema`, which is the error that says why there is none. */
+async function readSchema(source, signal) {
+  if (source.snapshot_path) return {};
+  try {
+    const schema = await call("v1/schema", source, signal);
+    return { schema, damage: schema.damage, warnings: schema.warnings };
+  } catch (error) {
+    if (error.code === "data_loss") return { damage: error.message };
+    if (error.code === "invalid_argument") return { noSchema: error };
+    throw error;
+  }
+}
+
+/** What the cards need to know. `isSmall` data was read whole for the sample, so it may be read again unasked. */
+async function read(source, signal) {
+  const described = await readSchema(source, signal);
+  const present = Object.values(described.schema?.present_splits ?? {}).join("+");
+  const whole = source.tfds ? { ...source, split: present || "all" } : source;
+  const { files, warnings, batched } = await call("v1/files", whole, signal);
+  const bytes = files.reduce((sum, file) => sum + file.size, 0);
+  const isSmall = bytes <= SAMPLE_BYTES;
+  const found = { source, files, bytes, warnings, batched, isSmall, features: [], fitting: (most) => most, ...described };
+  if (!found.schema) return found;
+  const { bytes: sampled, records, other_records } = found.schema.statistics;
+  /** How many records to ask for at once, so that large ones do not swamp the browser. */
+  const fitting = (most) => Math.min(Math.ceil((BYTES_PER_REQUEST * (records + other_records)) / sampled) || most, most);
+  const one_in = isSmall ? Math.ceil(records / Math.max(fitting(1000), 8)) || 1 : 1;
+  const limit = fitting(1000) * (one_in > 1 ? 2 : 1); // room for chance, so that the end is not cut off
+  // The records' own card reports a failure.
+  const some = await readRecords({ ...whole, one_in, limit }, signal).catch(() => ({ records: [] }));
+  const samples = some.records.filter((record) => !record.error);
+  return { ...found, samples, fitting, features: featuresOf(found.schema, samples) };
+}
+
+function damageText(dataset) {
+  const unskippable = Object.values(dataset.schema?.unskippable ?? {});
+  const remedy = !unskippable.length
+    ? "skip what is damaged"
+    : soundFiles(dataset)
+      ? `leave out the ${plural(unskippable.length, "file")} that no stream can get past, and skip any other damage`
+      : "stop there, since no stream can get past it";
+  return `Damaged: ${unskippable[0] ?? dataset.damage}. The lines below ${remedy}. The command recordfeed verify lists it all.`;
+}
+
+function troubles(dataset) {
+  const { damage, warnings, schema, noSchema } = dataset;
   const others = schema?.statistics.other_records;
-  const remedy = "The lines below skip what is damaged, and the command recordfeed verify lists it all.";
+  const allowing = ". A stream is refused for this unless its option allow says that it is meant, as the lines below do.";
   return [
-    damage && problem({ message: `Damaged: ${damage}. ${remedy}` }),
+    damage && problem({ message: damageText(dataset) }),
     others > 0 && notice(`The sample holds ${plural(others, "record")} of another type than Example. The lines below skip such records.`),
-    warnings.map(({ code, message }) => notice(el("b", code), ": ", message)),
+    warnings.map(({ code, message, needs_allow }) => notice(el("b", code), ": ", message, needs_allow && allowing)),
     noSchema && Object.assign(notice(`No schema: ${noSchema.message}.`), { id: "schema" }),
   ];
 }
@@ -58,7 +86,7 @@ function recordCounter({ schema, isSmall }, item, onCount, explain) {
     const signal = nextCount();
     const isAll = !choice.split && !choice.where;
     function show(total) {
-      fill(item, plural(total, "record"), !isAll && " chosen");
+      fill(item, plural(total, choice.snapshot_path ? "element" : "record"), !isAll && " chosen");
       onCount(total);
     }
     async function count() {
@@ -80,7 +108,8 @@ function recordCounter({ schema, isSmall }, item, onCount, explain) {
 
 /** Fills the page, and returns what brings it up to date with a place. */
 function lay(dataset, facts, body, signal) {
-  const { files, bytes, schema, features } = dataset;
+  const { source, files, bytes, schema, features } = dataset;
+  const hasRecords = !source.snapshot_path; // a snapshot's elements are shown only as a batch
   const choice = choiceCard(dataset);
   const batch = batchCards(dataset, choice.explain, signal);
   const records = recordsCard(dataset, choice.explain, signal);
@@ -88,12 +117,12 @@ function lay(dataset, facts, body, signal) {
   const count = onChange(recordCounter(dataset, total, records.setTotal, choice.explain));
   const counts = [plural(files.length, "file"), size(bytes), schema && plural(features.length, "feature")];
   fill(facts, counts.map((text) => text && el("li", text)), total);
-  fill(body, troubles(dataset), schema && schemaCard(dataset), choice.element, batch.elements, records.element);
+  fill(body, troubles(dataset), schema && schemaCard(dataset), hasRecords && choice.element, batch.elements, hasRecords && records.element);
   return (place) => {
     const chosen = choiceOf(dataset, place);
     choice.update(chosen);
     batch.update(chosen, place);
-    records.update(chosen, place.at);
+    if (hasRecords) records.update(chosen, place.at);
     count(chosen);
   };
 }
@@ -110,11 +139,13 @@ const open = onChange(async (source) => {
   }
   const facts = el("ul.facts");
   const body = el("div.cards", waiting("Reading…"));
-  const title = el("h1.name", { tabIndex: 0 }, name, source.tfds && el("span.type.string", "TFDS"));
+  const title = el("h1.name", { tabIndex: 0 }, name);
   fill(byId("dataset"), title, facts, body).scrollTop = 0;
   try {
-    const dataset = await read(source, signal);
+    const dataset = await read(await recognised(source, signal), signal);
     if (signal.aborted) return;
+    const kind = dataset.source.tfds ? "TFDS" : dataset.source.snapshot_path && "snapshot";
+    fill(title, name, kind && el("span.type.string", kind));
     updateCards = lay(dataset, facts, body, signal);
     updateCards(currentPlace());
   } catch (error) {

@@ -1,6 +1,6 @@
 // The list of files at the side.
 
-import { call } from "./api.js";
+import { call, mayPass } from "./api.js";
 import { byId, el, fill, latestOnly, problem } from "./dom.js";
 import { plural, size, visible } from "./format.js";
 import { currentPlace, linkTo, onePattern, replacePlace } from "./place.js";
@@ -53,6 +53,7 @@ function rowsOf(listing, folder) {
   const whole = listing.path || ".";
   const tfds = listing.tfds.includes(listing.path) && { folder, tfds: whole };
   const placeOf = (pattern) => ({ folder, pattern: onePattern(pattern) });
+  if (listing.snapshot) return { rows: [row("file", placeOf(whole), "This snapshot")], only: placeOf(whole) };
   const isAlone = datasets.length === 1 && !listing.folders.length;
   const isEmpty = !datasets.length && !listing.folders.length;
   const rows = [
@@ -108,7 +109,7 @@ export async function showFolder(folder) {
       crumbs(folder),
       rows.length ? rows : el("p.quiet", "This folder holds no record files."),
       !listing.complete && el("p.quiet", "There is more here than is listed. Type a pattern to open it."),
-      sideFiles(listing, folder),
+      !listing.snapshot && sideFiles(listing, folder),
       listing.unreadable.map((message) => problem({ message })),
     ).scrollTop = 0;
     const place = currentPlace();
@@ -118,7 +119,6 @@ export async function showFolder(folder) {
   } catch (error) {
     if (signal.aborted) return;
     fill(list, crumbs(folder), problem(error));
-    const mayPass = !error.code || error.code === "unavailable";
-    if (mayPass) setTimeout(() => signal.aborted || showFolder(folder), RETRY_MILLISECONDS);
+    if (mayPass(error)) setTimeout(() => signal.aborted || showFolder(folder), RETRY_MILLISECONDS);
   }
 }

@@ -30,8 +30,11 @@ export function rangeText({ min, max, mean, non_finite }) {
   const others = non_finite > 0 && `${count(non_finite)} NaN or infinite`;
   if (!isNumber(min)) return others;
   const width = distance(min, max);
-  const sharedDigits = Math.ceil(Math.log10(Math.max(Math.abs(Number(min)), Math.abs(Number(max))) / width));
-  const digits = Math.max(sharedDigits + 2, 4);
+  const magnitude = Math.log10(Math.max(Math.abs(Number(min)), Math.abs(Number(max))));
+  const sharedDigits = Math.ceil(magnitude - Math.log10(width));
+  // Rounding before the point would show 12345.5 as 12350, which looks exact.
+  const toFirstDecimal = magnitude < 14 ? Math.floor(magnitude) + 2 : 0;
+  const digits = Math.max(sharedDigits + 2, toFirstDecimal, 4);
   const rounded = (value) =>
     numberText(typeof value === "bigint" || Number.isSafeInteger(value) ? value : Number(value.toPrecision(Math.min(digits, 17))));
   // The mean is a double, which cannot lie between two large integers that are close.

@@ -8,7 +8,7 @@ const MOST_PICTURES = 32;
 const MOST_PACKED_ROWS = 16;
 const MOST_ROWS = 3;
 const MOST_VALUES = 1000;
-const TOKENS_A_SEGMENT = 200;
+const TOKENS_PER_SEGMENT = 200;
 const COLOURS = 5;
 
 const firstRows = (output, most) => [...Array(Math.min(output.rows, most)).keys()];
@@ -32,18 +32,18 @@ function plainValues({ dtype, values }, start, stop) {
   });
 }
 
-/** Levels that are not bytes are stretched from the least to the greatest. */
-function asBytes(levels) {
-  if (levels instanceof Uint8Array) return levels;
+/** A mask's levels, and those that are not bytes, are stretched from the least to the greatest. */
+function asBytes(levels, isMask) {
+  if (levels instanceof Uint8Array && !isMask) return levels;
   const finite = levels.filter(Number.isFinite);
   const low = finite.reduce((a, b) => Math.min(a, b), Infinity);
   const high = finite.reduce((a, b) => Math.max(a, b), -Infinity);
   return Uint8ClampedArray.from(levels, (level) => (255 * (level - low)) / (high - low));
 }
 
-function canvasOf({ shape, values }, start) {
+function canvasOf({ shape, values, isMask }, start) {
   const [height, width, channels] = shape.slice(-3);
-  const levels = asBytes(values.subarray(start, start + height * width * channels));
+  const levels = asBytes(values.subarray(start, start + height * width * channels), isMask);
   const image = new ImageData(width, height);
   for (let pixel = 0; pixel < height * width; pixel += 1) {
     for (let colour = 0; colour < 3; colour += 1) {
@@ -81,7 +81,7 @@ function packedRows(output, segmentIds) {
     for (let start = first, stop = first; start < end; start = stop) {
       const id = segmentIds[start];
       while (stop < end && segmentIds[stop] === id) stop += 1;
-      const tokens = id ? plainValues(output, start, Math.min(stop, start + TOKENS_A_SEGMENT)).join(" ") : "";
+      const tokens = id ? plainValues(output, start, Math.min(stop, start + TOKENS_PER_SEGMENT)).join(" ") : "";
       const title = `${id ? `Segment ${id}` : "Padding"}, ${plural(stop - start, "token")}\n${tokens}`.trim();
       const segment = el(id ? `span.segment.colour-${id % COLOURS}` : "span.segment.padding", { title }, tokens);
       segments.push(styled(segment, { flexGrow: stop - start }));
@@ -110,14 +110,14 @@ function plainRows(output, classNames) {
   return el("div.rows", firstRows(output, MOST_ROWS).map(rowView), rowsLeft(output, MOST_ROWS));
 }
 
-export function outputViews(outputs, features, { pack }) {
+export function outputViews(outputs, features, pack) {
   const featureOf = new Map(features.map((feature) => [feature.output, feature]));
   const label = outputs.find(({ name, shape }) => shape.length === 1 && featureOf.get(name)?.classNames?.length);
   const captionOf = (row) => label && featureOf.get(label.name).classNames[label.values[row]];
   const isDecoded = ({ name, dtype }) => dtype !== "string" && Boolean(featureOf.get(name)?.isImage);
   function contents(output) {
     if (pack && output.name === pack) return packedRows(output, outputs.find(({ name }) => name === "segment_ids").values);
-    if (isDecoded(output)) return pictures(output, captionOf);
+    if (isDecoded(output)) return pictures({ ...output, isMask: featureOf.get(output.name).isMask }, captionOf);
     return plainRows(output, featureOf.get(output.name)?.classNames);
   }
   const picturesFirst = outputs.toSorted((a, b) => isDecoded(b) - isDecoded(a));

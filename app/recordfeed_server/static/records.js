@@ -1,6 +1,6 @@
 // Pages through records.
 
-import { call, readRecords } from "./api.js";
+import { call, mayPass, readRecords } from "./api.js";
 import { card, el, fill, latestOnly, onChange, problem } from "./dom.js";
 import { count, size, visible } from "./format.js";
 import { change } from "./place.js";
@@ -31,7 +31,8 @@ function recordView(record, number, features) {
       const isShort = value?.length === 1 && !shown.querySelector("img") && shown.textContent.length < 30;
       return el(isShort || !value ? "div" : "div.wide", el("dt.name", visible(name)), el("dd", shown));
     });
-  if (record.error) return el("article.record", el("h3", `#${count(number)}`), problem(record.error));
+  const last = record.stands_for && ` to #${count(number + record.stands_for - 1)}`;
+  if (record.error) return el("article.record", el("h3", `#${count(number)}`, last), problem(record.error));
   const place = `${visible(record.file)} · offset ${count(record.offset)} · ${size(record.size)}`;
   return el(
     "article.record",
@@ -54,12 +55,13 @@ export function recordsCard({ features, fitting }, explain, leaving) {
   // The buttons go by the page on show, not by the one asked for, which may be slow or fail.
   let shown = { at: 0, records: 0, hasNext: false };
   let chosen, total, lastFilled;
+  let isFirstLoad = true;
 
   const goTo = (wanted) => change({ at: position(wanted) || undefined });
   const from = el("input", { type: "number", min: 0, ariaLabel: "First record", onchange: () => goTo(from.valueAsNumber) });
   // `disabled` would drop the keyboard's focus.
   const back = el("button", { onclick: () => shown.at > 0 && goBack() }, "Previous");
-  const next = el("button", { onclick: () => shown.hasNext && goTo(shown.at + pageSize) }, "Next");
+  const next = el("button", { onclick: () => shown.hasNext && goTo(shown.next) }, "Next");
 
   function setTotal(known) {
     total = known;
@@ -75,27 +77,37 @@ export function recordsCard({ features, fitting }, explain, leaving) {
 
   const show = onChange(async ({ choice, at }) => {
     const signal = AbortSignal.any([nextLoad(), leaving]);
+    function tryAgain() {
+      show.forget();
+      show({ choice, at });
+    }
+    const failed = (error) => [explain(error), mayPass(error) && el("p", el("button", { onclick: tryAgain }, "Try again"))];
     from.value = at;
     body.ariaBusy = "true";
     try {
       // One more than a page tells whether there is another.
       const { records, error } = await readRecords({ ...choice, skip: at, limit: pageSize + 1 }, signal);
-      shown = { at, records: records.length, hasNext: records.length > pageSize };
+      // One line stands for all the records that a cut TFDS shard has lost.
+      const numbers = [at];
+      for (const record of records) numbers.push(numbers.at(-1) + (record.stands_for ?? 1));
+      shown = { at, records: records.length, hasNext: records.length > pageSize, next: numbers[pageSize] };
       if (records.length) lastFilled = at;
-      if (!error && !shown.hasNext && (records.length || !at)) setTotal(at + records.length);
+      if (!error && !shown.hasNext && (records.length || !at)) setTotal(numbers.at(-1));
       fill(trouble);
       fill(
         body,
-        records.slice(0, pageSize).map((record, index) => recordView(record, at + index, byKey)),
-        error && explain(error),
+        records.slice(0, pageSize).map((record, index) => recordView(record, numbers[index], byKey)),
+        error && failed(error),
         !error && !records.length && el("p.quiet", at ? "That is past the last record." : "There are no records."),
       );
+      if (isFirstLoad && at) element.scrollIntoView(); // a link or a reload names this record
     } catch (error) {
       if (signal.aborted) return;
       show.forget();
       from.value = shown.at;
-      fill(trouble, explain(error));
+      fill(trouble, failed(error));
     }
+    isFirstLoad = false;
     back.ariaDisabled = String(shown.at === 0);
     next.ariaDisabled = String(!shown.hasNext);
     body.ariaBusy = "false";
@@ -108,8 +120,9 @@ export function recordsCard({ features, fitting }, explain, leaving) {
   });
 
   const controls = el("span.controls", back, from, ofTotal, next);
+  const element = card("records", "Records", [el("span.quiet", "as stored"), controls], trouble, body);
   return {
-    element: card("records", "Records", [el("span.quiet", "as stored"), controls], trouble, body),
+    element,
     setTotal,
     update(choice, at) {
       choose(choice);

@@ -2,14 +2,39 @@
 
 import { card, el, styled } from "./dom.js";
 import { count, plural, share, span, visible } from "./format.js";
-import { histogram, rangeText } from "./numbers.js";
+import { histogram, isNumber, rangeText } from "./numbers.js";
 import { imageType, string, valueList } from "./values.js";
 
 const own = (map, name) => (Object.hasOwn(map ?? {}, name) ? map[name] : null);
 
+const [PNG_GRAY, PNG_PALETTE] = [0, 3];
+const MASK_NAME = /mask|segm|label|annotation|class|instance|trimap/i;
+
+/** A PNG's colour type and bit depth, from its header. */
+function pngHeader(value) {
+  const header = imageType(value) === "image/png" ? atob(value.b64.slice(0, 36)) : "";
+  return { depth: header.charCodeAt(24), colour: header.charCodeAt(25) };
+}
+
+/**
+ * Marks the images whose values are classes or measurements, which resizing must not blend: those
+ * with such a name or class names, and gray or palette PNGs beside an ordinary picture.
+ */
+function markMasks(features) {
+  const images = features.filter(({ isImage }) => isImage);
+  const hasLevels = ({ samples }) => [PNG_GRAY, PNG_PALETTE].includes(pngHeader(samples[0]).colour);
+  const hasPicture = images.some((image) => !hasLevels(image));
+  for (const image of images) {
+    const isNamedSo = MASK_NAME.test(image.name) && imageType(image.samples[0]) !== "image/jpeg";
+    image.isMask = isNamedSo || image.classNames?.length > 0 || (hasLevels(image) && hasPicture);
+    if (image.isMask && hasLevels(image)) image.mode = pngHeader(image.samples[0]).depth === 16 ? "gray16" : "index";
+  }
+  return features;
+}
+
 /** Every stored feature's statistics, with its values in these records, and its output if a spec fits it. */
 export function featuresOf(schema, records) {
-  return ["features", "sequence_features"].flatMap((section) => {
+  const features = ["features", "sequence_features"].flatMap((section) => {
     const outputs = new Map(Object.entries(schema[section]).map(([name, spec]) => [spec.key ?? name, name]));
     return Object.entries(schema.statistics[section]).map(([name, seen]) => {
       const output = outputs.get(name);
@@ -20,6 +45,7 @@ export function featuresOf(schema, records) {
       return { ...seen, name, section, output, spec, samples, numeric, isImage, classNames: own(schema.class_names, output) };
     });
   });
+  return markMasks(features);
 }
 
 function commonStrings({ samples, commonest = [], distinct, values }) {
@@ -37,11 +63,19 @@ function commonStrings({ samples, commonest = [], distinct, values }) {
   );
 }
 
-function summary(feature) {
+/** The first records of sorted data would draw a false shape, and their mean gives that away. */
+function isTypical({ samples, min, max, mean }) {
+  const finite = samples.filter(isNumber).map(Number);
+  const ownMean = finite.reduce((sum, value) => sum + value, 0) / finite.length;
+  return Math.abs(ownMean - mean) <= Math.abs(Number(max) - Number(min)) / 10;
+}
+
+function summary(feature, isScattered) {
   const { samples, numeric, classNames } = feature;
   if (!numeric) return commonStrings(feature);
+  const bars = (isScattered || isTypical(feature)) && histogram(samples, feature);
   return [
-    el("span.histogram", histogram(samples, feature), el("span.quiet", rangeText(feature))),
+    el("span.histogram", bars, el("span.quiet", rangeText(feature))),
     classNames?.length > 0 && el("div.classes", valueList(classNames)),
   ];
 }
@@ -49,7 +83,7 @@ function summary(feature) {
 /** What a TFDS spec makes of the stored type. */
 const delivered = (spec) => spec?.cast ?? spec?.bitcast ?? spec?.decode?.image ?? spec?.decode?.raw;
 
-function row(feature, total) {
+function row(feature, total, isScattered) {
   const { name, section, spec, dtypes, present } = feature;
   const isList = section === "sequence_features";
   const steps = isList && `${span(feature.min_steps, feature.max_steps)} × `;
@@ -61,19 +95,19 @@ function row(feature, total) {
     el("td", spec ? [spec.kind, isList && " list"] : el("span.quiet", "no output")),
     el("td.number", { title: isList ? "steps × values a step" : "" }, steps, span(feature.min_len, feature.max_len)),
     el("td", el(present < total ? "span.meter.partial" : "span.meter", filled), share(present, total)),
-    el("td.summary", dtypes.length === 1 && summary(feature)),
+    el("td.summary", dtypes.length === 1 && summary(feature, isScattered)),
   );
 }
 
-export function schemaCard({ schema, features, samples }) {
+export function schemaCard({ schema, features, samples, isSmall }) {
   const { records: total, complete } = schema.statistics;
   const basis = complete ? `from all ${plural(total, "record")}` : `from a sample of ${plural(total, "record")}`;
-  const drawn = samples.length < total && `; bars and pictures from the first ${count(samples.length)}`;
+  const drawn = samples.length < total && `; bars and pictures from ${isSmall ? "a scattered" : "the first"} ${count(samples.length)}`;
   const headings = ["Feature", "Type", "Kind", "Length", "Present", "Values"];
   const table = el(
     "table",
     el("thead", el("tr", headings.map((text) => el(text === "Length" ? "th.number" : "th", text)))),
-    el("tbody", features.map((feature) => row(feature, total))),
+    el("tbody", features.map((feature) => row(feature, total, isSmall))),
   );
   return card("schema", "Features", el("span.quiet", basis, drawn), el("div.scroll", table));
 }

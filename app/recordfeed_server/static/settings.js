@@ -1,6 +1,7 @@
 // The batch's settings: which there are for a dataset, and the stream options that they stand for.
 
 const USUAL_MAX_ERRORS = 100;
+const MOST_FILES_LISTED = 200;
 
 const isTokens = ({ spec, section, max_len }) =>
   section === "features" &&
@@ -9,20 +10,34 @@ const isTokens = ({ spec, section, max_len }) =>
   spec.kind === "ragged" &&
   !(spec.shape?.length || spec.row_lengths || spec.cast === "bool");
 
-/** Each has `choices`, as [value, text], or is a number from `min` to `max`. It counts only `when` that holds. */
-export function settingsFor({ features, fitting }) {
+const isText = ({ spec, section, samples }) =>
+  section === "features" && spec?.dtype === "string" && !spec.decode && !spec.row_lengths && typeof samples[0] === "string";
+
+const choicesOf = (features) => features.map(({ output }) => [output, output]);
+
+/**
+ * A setting has `choices`, each a [value, text]; or is a number from `min` to `max`; or else is text.
+ * It counts only `when` that holds for the values before it.
+ */
+export function settingsFor({ features, fitting, schema, batched }) {
   const hasImages = features.some(({ isImage, spec }) => isImage && spec);
-  const tokens = features.filter(isTokens).map(({ output }) => [output, output]);
-  const packs = ({ pack }) => Boolean(pack);
+  const texts = choicesOf(features.filter(isText).toSorted((a, b) => b.samples[0].length - a.samples[0].length));
+  const tokens = choicesOf(features.filter(isTokens));
+  const packs = (values) => Boolean(packedOutput(values));
   const crops = [["", "unchanged"], ["center", "centre crop"], ["random", "random crop and flip"]];
+  // The global shuffle needs plain files of records.
+  const orders = [["", "buffer"], schema?.compressed === false && ["global", "global"], ["stored", "none"]].filter(Boolean);
   return [
-    { name: "batch", label: "Batch size", usual: 2 ** Math.floor(Math.log2(fitting(16))), min: 1, max: 1024 },
-    { name: "order", label: "Shuffle", usual: "", choices: [["", "buffer"], ["global", "global"], ["stored", "none"]] },
+    { name: "batch", label: "Batch size", usual: 2 ** Math.floor(Math.log2(fitting(16))), min: 1, max: 1024, when: () => !batched },
+    { name: "order", label: "Shuffle", usual: "", choices: orders },
     { name: "seed", label: "Seed", min: 0, max: Number.MAX_SAFE_INTEGER },
-    { name: "pack", label: "Pack", usual: "", choices: [["", "nothing"], ...tokens], when: () => tokens.length > 0 },
+    { name: "text", label: "Tokenize", usual: "", choices: [["", "nothing"], ...texts], when: () => texts.length > 0 },
+    { name: "tokenizer", label: "Tokenizer", placeholder: "a tokenizer.json under ROOT", when: ({ text }) => Boolean(text) },
+    { name: "pack", label: "Pack", usual: "", choices: [["", "nothing"], ...tokens], when: ({ tokenizer }) => tokens.length > 0 && !tokenizer },
+    { name: "packText", label: "Pack the text", usual: "", choices: [["", "no"], ["yes", "yes"]], when: ({ tokenizer }) => Boolean(tokenizer) },
     { name: "length", label: "Row length", usual: 128, min: 1, max: 2 ** 17, when: packs },
     { name: "method", label: "Method", usual: "concat", choices: [["concat", "concat"], ["best_fit", "best_fit"]], when: packs },
-    { name: "eos", label: "eos", min: 0, max: Number.MAX_SAFE_INTEGER, when: packs },
+    { name: "eos", label: "eos", placeholder: "none", min: 0, max: Number.MAX_SAFE_INTEGER, when: packs },
     { name: "crop", label: "Images", usual: "", choices: crops, when: (values) => hasImages && !packs(values) },
     { name: "side", label: "Image size", usual: 224, min: 1, max: 1024, when: ({ crop }) => Boolean(crop) },
   ];
@@ -35,10 +50,14 @@ export function valuesOf(settings, place) {
     if (when && !when(values)) continue;
     const given = place[name];
     if (choices) values[name] = choices.some(([value]) => value === given) ? given : usual;
+    else if (max === undefined) values[name] = typeof given === "string" ? given.trim() : usual;
     else values[name] = Number.isFinite(given) ? Math.min(Math.max(Math.round(given), min), max) : usual;
   }
   return values;
 }
+
+/** The output that is packed, if any. */
+export const packedOutput = ({ pack, packText, text }) => pack || (packText && text);
 
 /** Without the fields that say what is the default. */
 function shortened({ dtype, kind, shape, ...rest }) {
@@ -64,26 +83,42 @@ function plainFeatures({ source, features }) {
   return options;
 }
 
-function featureOptions(dataset, { pack, length, method, eos, crop, side }) {
+function featureOptions(dataset, values) {
+  const { text, tokenizer, length, method, eos, crop, side } = values;
   const outputs = dataset.features.filter(({ spec }) => spec);
-  if (pack) {
-    const packed = outputs.filter((feature) => isTokens(feature) && feature.output === pack);
-    const fitted = method === "best_fit" && { method, too_long: "split" };
-    return { ...specsOf(packed, ({ spec }) => spec), pack: { length, ...fitted, ...(eos !== undefined && { eos }) } };
-  }
-  if (!crop) return plainFeatures(dataset);
   const recipe = { size: [side, side], crop, ...(crop === "random" && { flip: true }) };
-  return specsOf(outputs, ({ spec, isImage }) =>
-    isImage ? { ...spec, decode: { image: spec.decode?.image ?? "rgb", ...recipe } } : spec,
-  );
+  function specOf({ output, spec, isImage, isMask, mode }) {
+    if (tokenizer && output === text) return { dtype: "string", kind: "ragged", ...(spec.key && { key: spec.key }), decode: { tokenizer } };
+    if (!crop || !isImage) return spec;
+    const image = mode ?? spec.decode?.image ?? "rgb";
+    return { ...spec, decode: { image, ...recipe, ...(isMask && image !== "index" && { interpolation: "nearest" }) } };
+  }
+  if (packedOutput(values)) {
+    const packed = outputs.filter(({ output }) => output === packedOutput(values));
+    const fitted = method === "best_fit" && { method, too_long: "split" };
+    return { ...specsOf(packed, specOf), pack: { length, ...fitted, ...(eos !== undefined && { eos }) } };
+  }
+  return crop || tokenizer ? specsOf(outputs, specOf) : plainFeatures(dataset);
+}
+
+/** The paths of the files that a stream can get through, if some others must be left out and a list can do it. */
+export function soundFiles({ source, files, schema }) {
+  const sound = files.map(({ path }) => path).filter((path) => !Object.hasOwn(schema?.unskippable ?? {}, path));
+  return source.file_pattern && sound.length > 0 && sound.length < Math.min(files.length, MOST_FILES_LISTED) && sound;
 }
 
 /** So that the lines run on data that is known to have faults, with room for as many as the sample suggests. */
-function errorOptions({ damage, schema, bytes }) {
-  const others = schema?.statistics.other_records;
-  if (!damage && !others) return {};
-  const room = others ? 2 * Math.ceil(others * Math.max(bytes / schema.statistics.bytes, 1)) : 0;
-  return { on_error: "skip", ...(room > USUAL_MAX_ERRORS && { max_errors: room }) };
+function faultOptions(dataset) {
+  const { damage, schema, bytes, warnings } = dataset;
+  const faults = schema ? schema.statistics.other_records + schema.damaged_spots : 0;
+  const room = faults && 2 * Math.ceil(faults * Math.max(bytes / schema.statistics.bytes, 1));
+  const allow = [...new Set(warnings.filter(({ needs_allow }) => needs_allow).map(({ code }) => code))];
+  return {
+    ...(soundFiles(dataset) && { file_pattern: soundFiles(dataset) }),
+    ...((damage || faults > 0) && { on_error: "skip" }),
+    ...(room > USUAL_MAX_ERRORS && { max_errors: room }),
+    ...(allow.length > 0 && { allow }),
+  };
 }
 
 export function streamOptions(dataset, choice, values) {
@@ -93,8 +128,8 @@ export function streamOptions(dataset, choice, values) {
     ...featureOptions(dataset, values),
     ...(order && { shuffle: order === "global" && order }),
     ...(seed !== undefined && { file_random_seed: seed }),
-    ...errorOptions(dataset),
-    batch_size: batch,
+    ...faultOptions(dataset),
+    ...(dataset.batched ? { batched: true } : { batch_size: batch }),
     num_epochs: 1,
   };
 }

@@ -41,7 +41,7 @@ with client.stream(
     ${given.join(",\n    ")},
 ) as stream:
     for batch in stream:
-        print(batch[${python(output)}])`;
+        print(${output === undefined ? "dict(batch)" : `batch[${python(output)}]`})`;
 }
 
 function curlLines(options) {
@@ -50,9 +50,11 @@ function curlLines(options) {
   return `curl ${shell(`${serverUrl()}/v1/batches`)}${token} -d ${shell(body)}`;
 }
 
-function snippet(id, title, text) {
-  const code = el("pre", { id, tabIndex: 0 }, text);
+function snippet(id, title) {
+  const code = el("pre", { id, tabIndex: 0 });
   const button = el("button", { ariaLabel: `Copy ${title}` }, "Copy");
+  // Pressing it leaves a box, whose new batch may move the button away before the click is complete.
+  button.onpointerdown = ({ pointerId }) => button.setPointerCapture(pointerId);
   button.onclick = () => {
     // navigator.clipboard exists only over HTTPS and on localhost.
     getSelection().selectAllChildren(code);
@@ -61,11 +63,17 @@ function snippet(id, title, text) {
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1500);
   };
-  return card(`${id}-lines`, title, el("span.controls", button), code);
+  return { code, element: card(`${id}-lines`, title, el("span.controls", button), code) };
 }
 
-/** For a stream's options. The Python lines print its `output`. */
-export const snippetCards = (options, output) => [
-  snippet("python", "Python", pythonLines(options, output)),
-  snippet("curl", "curl", curlLines(options)),
-];
+/** `update` takes a stream's options, and the output that the Python lines print, if one is known. */
+export function snippetCards() {
+  const [inPython, inCurl] = [snippet("python", "Python"), snippet("curl", "curl")];
+  return {
+    element: el("div.pair", inPython.element, inCurl.element),
+    update(options, output) {
+      inPython.code.textContent = pythonLines(options, output);
+      inCurl.code.textContent = curlLines(options);
+    },
+  };
+}

@@ -10,6 +10,9 @@ from recordfeed_engine.catalog.survey.declared import Declared, Specs
 from recordfeed_engine.catalog.survey.inference import Survey
 from recordfeed_engine.catalog.survey.sampling import findings_of
 from recordfeed_engine.core.warnings import Notice
+from recordfeed_engine.files.reading.inflate import detect_compression
+from recordfeed_engine.files.reading.items import HEAD_BYTES
+from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.options.features import FeatureOptions
 from recordfeed_engine.options.sources import MixOptions
 
@@ -66,6 +69,15 @@ def codes_to_allow(warnings: Sequence[Notice]) -> list[str]:
     return sorted({warning["code"] for warning in warnings if warning.get("needs_allow")})
 
 
+async def _is_compressed(source: Source) -> bool:
+    """Judged by the first and the last file."""
+    for file in {*source.files[:1], *source.files[-1:]}:
+        size = min(file.size, HEAD_BYTES)
+        if size and detect_compression(await source.storage.read(file, 0, size)):
+            return True
+    return False
+
+
 async def _describe(
     catalog: Catalog, choice: Choice, sampled: bool, values: bool, survey: Survey | None = None
 ) -> dict[str, Any]:
@@ -90,6 +102,7 @@ async def _describe(
         "present_splits": dataset and dataset.present_splits,
         "class_names": dataset and dataset.class_names,
         "damage": damage,
+        "compressed": await _is_compressed(source) if values else None,
         "damaged_spots": damaged_spots,
         "unskippable": unskippable,
         "warnings": warnings,

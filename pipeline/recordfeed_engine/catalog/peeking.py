@@ -7,6 +7,7 @@ import numpy as np
 
 from recordfeed_engine.batch.messages.json_format import plain_json
 from recordfeed_engine.batch.selection.selector import Selector
+from recordfeed_engine.batch.selection.strings import fingerprints
 from recordfeed_engine.catalog.catalog import Catalog, nothing_chosen
 from recordfeed_engine.catalog.choice import Choice, Part
 from recordfeed_engine.catalog.survey.specless import contents_json
@@ -23,7 +24,7 @@ _GROWTH = 24  # a one-byte integer is eight in protobuf, eight in an array, and 
 
 
 async def record_lines(
-    catalog: Catalog, choice: Choice, skip: int, limit: int, show_faults: bool
+    catalog: Catalog, choice: Choice, skip: int, limit: int, show_faults: bool, one_in: int = 1
 ) -> AsyncGenerator[bytes, None]:
     """JSON lines, a few at a time. The caller closes it.
 
@@ -36,8 +37,9 @@ async def record_lines(
     selector = await catalog.selector(choice.where, None, source, doubts)
     parts = await catalog.parts(choice, catalog.deadline())
     parts = parts or [Part(file) for file in range(len(source.files))]
-    declared = None if selector else source.declared_counts
-    if selector is None:
+    declared = None
+    if selector is None and one_in == 1:
+        declared = source.declared_counts
         parts, skip = _after(parts, declared or catalog.known_counts(source), skip)
     with (
         Scan(source, resources, [part.file for part in parts], lanes=1) as scan,
@@ -48,19 +50,21 @@ async def record_lines(
             path = source.files[part.file].path
             reached = 0  # the number of the file's next record
             while item := (await anext(scan))[1]:
-                if isinstance(item, DataLoss):  # the file holds more or fewer than is declared
-                    item = Damage(item)
-                if isinstance(item, Error):
-                    raise item
-                if isinstance(item, Damage):
-                    places = _places_taken(item, reached, part, declared)
-                    if places and (line := page.damage_line(path, item, places)):
+                if not isinstance(item, Chunk):
+                    if not isinstance(item, Damage | DataLoss):
+                        raise item
+                    # A bare DataLoss says that the file holds more or fewer than is declared.
+                    damage = item if isinstance(item, Damage) else Damage(item)
+                    places = _places_taken(damage, reached, part, declared)
+                    if places and (line := page.damage_line(path, damage, places)):
                         yield line
                     reached += 1
                 else:
                     reached = item.first.number + len(item)
                     meter = Meter(source.limits, memory)
-                    found = await resources.compute.run(_Found, path, item, part, selector, meter)
+                    found = await resources.compute.run(
+                        _Found, path, item, part, selector, one_in, meter
+                    )
                     for piece, size in found.pieces(page.take(found)):
                         memory.claim(scan, _GROWTH * size)
                         yield page.warned(await resources.compute.run(found.lines, piece))
@@ -69,7 +73,9 @@ async def record_lines(
                         scan.abandon(part.file)
                 if not page.limit:
                     return
-    if choice.where and not page.passed:
+                if isinstance(item, Error):  # it is the file's last item
+                    break
+    if choice.where and not page.passed and one_in == 1:
         raise nothing_chosen(choice.where)
 
 
@@ -100,12 +106,20 @@ class _Found:
     """The records of a chunk that are chosen, or that cannot be judged."""
 
     def __init__(
-        self, path: str, chunk: Chunk, part: Part, selector: Selector | None, meter: Meter
+        self,
+        path: str,
+        chunk: Chunk,
+        part: Part,
+        selector: Selector | None,
+        one_in: int,
+        meter: Meter,
     ) -> None:
         self._path = path
         self._chunk = chunk
         numbers = chunk.first.number + np.arange(len(chunk))
         marked = (numbers >= part.first) & (part.stop is None or numbers < part.stop)
+        if one_in > 1:  # by a hash, since every n-th record would miss whatever alternates
+            marked &= fingerprints(numbers + (part.file << 40)) % np.uint64(one_in) == 0
         self._faults: dict[int, Error] = {}
         self.sound = np.ones(len(chunk), bool)
         if selector and marked.any():

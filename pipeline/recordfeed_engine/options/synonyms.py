@@ -48,12 +48,3 @@ def hint_for_unknown(name: str, known: Collection[str]) -> str:
     if nearest := difflib.get_close_matches(spelled, known, 1, _LEAST_LIKENESS):
         return f"the nearest is {nearest[0]!r}"
     return f"the options here are {', '.join(sorted(known))}"
-
-
-def nearest_option(name: str, known: Collection[str]) -> str:
-    """By meaning if the name is a usual one elsewhere, and otherwise by spelling."""
-    spelled = name[:100].lower().replace("-", "_")
-    for option, synonyms in _SYNONYMS.items():
-        if option in known and spelled not in known and spelled in synonyms.split():
-            return option
-    return difflib.get_close_matches(spelled, known, 1, cutoff=0)[0]

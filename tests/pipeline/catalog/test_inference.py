@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import pytest
 
-from recordfeed_engine.batch.parsing.index import entries_of
+from recordfeed_engine.batch.parsing.index import entries_of, read_example
 from recordfeed_engine.batch.parsing.parser import ExampleParser
 from recordfeed_engine.catalog.survey import sampling
 from recordfeed_engine.catalog.survey.declared import Declared
 from recordfeed_engine.catalog.survey.inference import Survey, columns_for
-from recordfeed_engine.catalog.survey.specless import contents_json, read_example
+from recordfeed_engine.catalog.survey.specless import contents_json
 from recordfeed_engine.core.errors import DataLoss, InvalidArgument, TooLarge
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.tensors.records import Records

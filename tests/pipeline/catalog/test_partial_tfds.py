@@ -99,6 +99,7 @@ def test_records_after_a_cut_shard_keep_their_places(server, folder, extra_bytes
     assert shown(1, 5) == [1, 2, ("lost", 7), 10, 11]
     assert shown(9, 2) == [("lost", 1), 10]
     assert shown(12, 2) == [12, 13]
+    assert shown(9, 100) == [("lost", 1), *range(10, 30)]
     schema = server.http.post("/v1/schema", json={"tfds": folder.name}).json()
     assert "id" in schema["features"] and first.name in schema["damage"]
     assert len(schema["unskippable"]) == (extra_bytes == 0)

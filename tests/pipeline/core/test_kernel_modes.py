@@ -29,7 +29,7 @@ EVERY_KERNEL_IS_FUZZED = """
 assert unfuzzed_kernels(), "the targets so far cannot have run them all"
 assert len(fuzz(3000, targets=["conditions"])["conditions"]) == 3
 for tally in fuzz(300, targets=["streams", "snapshots"]).values():
-    assert len(tally) > 1 and tally["delivered"] > 50, tally
+    assert len(tally) > 1 and tally["delivered"] > 100, tally
 fuzz(200, targets=["writing"])
 assert not unfuzzed_kernels(), f"fuzz these, or list them in coverage.py: {unfuzzed_kernels()}"
 """

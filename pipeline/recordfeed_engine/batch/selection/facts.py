@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from recordfeed_engine.batch.parsing.columns import KIND_TAGS
-from recordfeed_engine.batch.parsing.index import KeyIndex, malformed, read_message
+from recordfeed_engine.batch.parsing.index import KeyIndex, in_canonical_form
 from recordfeed_engine.batch.parsing.protobuf_kernels import BAD
 from recordfeed_engine.batch.selection.strings import PackedSpans
 from recordfeed_engine.batch.selection.where_kernels import (
@@ -54,7 +54,6 @@ class Facts:
         self._admit = admit
         self._lists: dict[Key, tuple[Lists, Array]] = {}  # each with the records of another type
         if len(unusual := self._read(records, admit)):
-            admit(int(records.bounds[-1] - records.bounds[0]))
             self._read(self._rewritten(records, unusual), admit)
 
     def counts(self, key: Key) -> Ints:
@@ -129,7 +128,6 @@ class Facts:
         counts = read(np.zeros(len(self.failed), np.int64), np.empty(0))
         if key[0] and len(unusual := np.flatnonzero(counts == BAD)):
             # Nothing has looked inside a feature list's steps yet, so these may only be unusual.
-            self._admit(int(self._records.bounds[-1] - self._records.bounds[0]))
             self._read(self._rewritten(self._records, unusual), self._admit)
             counts = read(np.zeros_like(counts), np.empty(0))
         splits = splits_of(counts.clip(min=0))
@@ -145,12 +143,9 @@ class Facts:
         return Lists(items, splits), counts == BAD
 
     def _rewritten(self, records: Records, unusual: Ints) -> Records:
-        """Have protobuf write these records again in canonical form; malformed ones are faults."""
-        replacements = {}
-        for record in unusual.tolist():
-            message = read_message(records[record], self._index.lists)
-            replacements[record] = b"" if message is None else message.SerializeToString()
-            if message is None:
-                self.faults[record] = malformed(self._index.lists)
-                self.failed[record] = True
-        return records.replacing(replacements)
+        """Have protobuf write these records again in canonical form; unreadable ones are faults."""
+        self._admit(int(records.bounds[-1] - records.bounds[0]))
+        records, faults = in_canonical_form(records, unusual.tolist(), self._index.lists)
+        self.faults = faults | self.faults
+        self.failed[list(faults)] = True
+        return records

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from recordfeed_engine.batch.parsing.columns import KIND_TAGS
-from recordfeed_engine.batch.parsing.index import KeyIndex, entries_of, read_message
+from recordfeed_engine.batch.parsing.index import (
+    KeyIndex,
+    entries_of,
+    in_canonical_form,
+    read_message,
+)
 from recordfeed_engine.batch.parsing.protobuf_kernels import BAD
 from recordfeed_engine.catalog.survey import census_kernels
 from recordfeed_engine.catalog.survey.census_kernels import KINDS, MAX_LEN, MIN_LEN, TALLY_COLUMNS
-from recordfeed_engine.catalog.survey.specless import read_example
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.native.jit import Ints, Table
@@ -128,8 +132,9 @@ class Census:
                     self._tallies = tallies
                     self._tallied(records, cells)
                     break
-            count, records = len(records), _canonical(records, np.flatnonzero(notes == BAD))
-            others += count - len(records)
+            unusual = np.flatnonzero(notes == BAD).tolist()
+            records, not_examples = in_canonical_form(records, unusual, lists=True)
+            records, others = records.without(not_examples), others + len(not_examples)
         self.records += len(records)
         self.others += others
         return True
@@ -170,14 +175,3 @@ def _empty_tallies(keys: int) -> Table:
     tallies = np.zeros((keys, TALLY_COLUMNS), np.int64)
     tallies[:, MIN_LEN:MAX_LEN] = _UNSET
     return tallies
-
-
-def _canonical(records: Records, unusual: Ints) -> Records:
-    """With the unusual records in the form that the kernels accept, less those of other types."""
-    replacements, others = {}, []
-    for index in unusual.tolist():
-        if (message := read_example(records[index])) is None:
-            others.append(index)
-        else:
-            replacements[index] = message.SerializeToString()
-    return records.replacing(replacements).without(others)

@@ -7,22 +7,11 @@ import numpy as np
 from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.json_format import tensors_json
-from recordfeed_engine.batch.parsing.index import entries_of, read_message
+from recordfeed_engine.batch.parsing.index import entries_of, read_example
 from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.tensors.types import Tensor
 
 SECTIONS = {"features": False, "sequence_features": True}
-
-
-def read_example(record: bytes) -> Any | None:
-    """As a SequenceExample, which an Example also is. None for anything else.
-
-    Another type of message often reads as an Example that has lost all its content.
-    """
-    if (message := read_message(record, lists=True)) is None:
-        return None
-    whole = any(True for _ in filled_features(message)) or message.ByteSize() == len(record)
-    return message if whole else None
 
 
 def filled_features(message: Any) -> Iterator[tuple[bool, bytes, Any]]:
