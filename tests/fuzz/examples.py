@@ -1,7 +1,8 @@
 """Odd and damaged Examples under random specs, against protobuf's reading of them.
 
 A record that protobuf reads gives protobuf's values if it fits the specs, and otherwise an error
-that names a feature which does not fit. Any other record may give values or `data_loss`.
+that names a feature which does not fit; one with no values left may be taken for another type of
+message. Any other record may give values or `data_loss`.
 """
 
 import math
@@ -160,6 +161,10 @@ def _check(parser, features, lists, records):
         except DecodeError:
             assert fault is None or isinstance(fault, DataLoss), index
             yield "malformed, refused" if fault else "malformed where nothing is read"
+            continue
+        if fault and "another type of message" in fault.message:
+            assert not any(entry.value.WhichOneof("kind") for entry in message.features.entries)
+            yield "does not fit"
             continue
         expected = {}
         for name, spec in (features | lists).items():
