@@ -144,6 +144,19 @@ def test_a_tfds_folder(server, folder, capsys):
     assert "not as a TFDS dataset" in shown(server.root, f"{folder.name}/pictures")[1]
 
 
+def test_the_lines_for_data_that_a_stream_refuses_allow_it(server, folder, capsys):
+    for shard in range(3):
+        write_records(folder / f"a-0000{shard}-of-00004", [example(id=[shard])])
+    write_records(folder / "a-00000-of-00004.gz", [example(id=[0])], "GZIP")
+    _, text = shown(server.root, folder.name)
+    assert "Warning (missing_shards)" in text and "Warning (duplicate_files)" in text
+    assert 'allow=["duplicate_files", "missing_shards"]' in text
+    assert sorted(re.findall(r"\d", run_snippet(text, server, capsys))) == ["0", "0", "1", "2"]
+    for route in "files", "records", "schema":
+        answer = server.http.post(f"/v1/{route}", json={"file_pattern": folder.name}).text
+        assert '"missing_shards"' in answer and '"error"' not in answer
+
+
 def test_the_suggested_batch_size_fits_what_the_records_decode_to(tmp_path):
     def suggested(path):
         return int(re.search(r"batch_size=(\d+)", shown(tmp_path, path)[1])[1])

@@ -22,14 +22,12 @@ def test_values_are_described_unless_inference_is_waiting(server, folder):
     assert schema(server, file_pattern=folder.name, features="auto", values=True) == found
 
 
-def test_a_weak_shuffle_is_a_warning_here_but_not_in_a_stream(server, folder):
+def test_a_weak_shuffle_is_a_warning_wherever_the_values_are_described(server, folder):
     for label in range(64):
         write_records(folder / str(label), [example(id=[label])] * 400)
     [warning] = schema(server, file_pattern=folder.name)["warnings"]
     assert warning["code"] == "weak_shuffle"
     assert schema(server, file_pattern=folder.name, features="auto")["warnings"] == []
-    messages = server.messages(file_pattern=folder.name, features="auto", max_batches=1)
-    assert not any(message.get("warnings") for message in messages)
 
 
 def test_sources_are_inferred_together_paused_ones_too(server, folder):

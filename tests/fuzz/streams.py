@@ -55,6 +55,7 @@ _ORDERS = [
 
 def one_round(rng):
     async def work(engine):
+        engine.catalog.storage.is_local = rng.random() < 0.7  # a bucket is read in another way
         outcomes = [await outcome_of(_describe(engine))]
         for contents in _CONTENTS:
             given = {"file_pattern": ".", "batch_size": rng.choice((1, 7, 100))}
