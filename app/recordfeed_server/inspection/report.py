@@ -106,7 +106,7 @@ async def report_on(request: Request, engine: Engine, pattern: str | list[str]) 
 async def _choose(
     request: Request, engine: Engine, parts: list[str], is_folder: bool
 ) -> tuple[Choice, str | None]:
-    """Then why it is not read as a TFDS dataset, if it looks like one."""
+    """Return the files and, if they look like a TFDS dataset that cannot be read, the reason."""
     catalog, no_tfds = engine.catalog, None
 
     async def choose(**origin: Any) -> Choice:

@@ -19,7 +19,7 @@ function exampleOf(features) {
   const usable = features.filter(({ section }) => section === "features");
   const term = ({ name }) => (/^[a-z_]\w*$/i.test(name) ? name : `f[${JSON.stringify(name)}]`);
   const number = usable.find(({ max_len, min, max }) => max_len === 1 && min < max);
-  const list = usable.find(({ min_len, max_len }) => min_len < max_len);
+  const list = usable.find(({ min_len, max_len, spec }) => min_len < max_len && !spec?.shape?.length);
   if (number) return `${term(number)} > ${number.min}`;
   return list ? `len(${term(list)}) > ${list.min_len}` : "label == 1";
 }

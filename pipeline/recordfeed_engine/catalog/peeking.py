@@ -134,7 +134,7 @@ class _Found:
         return self._faults[index].at(self._path, number, offset)
 
     def pieces(self, indexes: Ints) -> list[tuple[Ints, int]]:
-        """Each with its stored bytes."""
+        """Group these records into pieces of a bounded size, and give each piece's stored bytes."""
         sizes = np.diff(self._chunk.bounds)[indexes]
         starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // _STORED_BYTES_PER_PIECE)) + 1
         pieces = zip(np.split(indexes, starts), np.split(sizes, starts), strict=True)
@@ -164,13 +164,13 @@ class _Page:
         self._warnings = warnings
 
     def take(self, found: _Found) -> Ints:
-        """Those to give, up to the first fault that is to be raised."""
+        """Return the records to give, up to the first fault that is to be raised."""
         faulty = np.flatnonzero(~found.sound[found.indexes])
         count = len(found.indexes) if self._show_faults or not len(faulty) else int(faulty[0])
         return found.indexes[self._advance(count)]
 
     def raise_fault(self, found: _Found) -> None:
-        """Unless the page is full before it."""
+        """Raise the first fault among these records, unless the page filled up before it."""
         faulty = found.indexes[~found.sound[found.indexes]]
         if len(faulty) and self.limit and not self._show_faults:
             raise found.fault(int(faulty[0]))
@@ -195,7 +195,7 @@ class _Page:
         return b'%b,"warnings":%b}\n%b' % (first, plain_json(list(warnings)), rest)
 
     def _advance(self, count: int) -> slice:
-        """Which of the next so many to give."""
+        """Count off so many more records, and return which of them to give."""
         start = min(max(self._skip - self.passed, 0), count)
         stop = min(start + self.limit, count)
         self.passed += count

@@ -44,7 +44,7 @@ class Part:
         return self.name if self.name and not start + stop else f"{self.name or ''}[{start}:{stop}]"
 
     def among(self, shard_counts: Sequence[int]) -> range:
-        """Its records, numbered through shards of these sizes."""
+        """Return the numbers of its records, counting through shards of these sizes."""
         count = len(shard_counts) if self.unit == "shard" else sum(shard_counts)
         start = 0 if self.start is None else self._place(self.start, count)
         stop = count if self.stop is None else self._place(self.stop, count)
@@ -82,7 +82,7 @@ class Split:
         return [records for _, records in self.checked(chosen, count)]
 
     def checked(self, chosen: Sequence[tuple[Part, range]], count: int) -> list[tuple[Part, range]]:
-        """Less the empty parts. Refuses an overlap within one named split, and choosing nothing."""
+        """Return the parts that are not empty. Refuse an overlap, and a choice of nothing."""
         filled = [(part, records) for part, records in chosen if records]
         if not filled:
             raise refusal(f"{quoted(self.canonical)} chooses none of the {count:,} records")

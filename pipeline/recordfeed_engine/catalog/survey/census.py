@@ -55,7 +55,7 @@ class Seen:
 
 
 class Census:
-    """The order in which records are added does not matter."""
+    """Counts of each key in the records added so far. Their order does not matter."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -80,7 +80,7 @@ class Census:
         self.add(records)
 
     def end_file(self, file: int) -> None:
-        """No more will come from it."""
+        """Note that no more records will come from this file."""
 
     def note_damage(self, file: int, error: Error, skippable: bool) -> None:
         self.damaged_spots += 1
@@ -90,7 +90,7 @@ class Census:
             self.unskippable[file] = error
 
     def absorb(self, other: "Census") -> None:
-        """As if its records had been added here."""
+        """Add another census's counts, as if its records had been added here."""
         self._extend(other._index.columns)
         rows = [self._index.columns[key] for key in other._index.columns]
         for part, combine in _COMBINING:
@@ -99,7 +99,7 @@ class Census:
         self.others += other.others
 
     def seen(self, is_list: bool) -> list[Seen]:
-        """Sorted by key."""
+        """Return the counts of each feature, or of each feature list, sorted by key."""
         found = []
         for (each, key), column in sorted(self._index.columns.items()):
             tally = np.where(self._tallies[column] == _UNSET, 0, self._tallies[column]).tolist()
@@ -111,14 +111,14 @@ class Census:
         return found
 
     def stored_types(self) -> dict[tuple[bool, bytes], DType | None]:
-        """By whether it is a feature list, and key. None where there are several types, or none."""
+        """Return each key's type, which is None where it has several types or none."""
         return {
             (seen.is_list, seen.key): dtype_named(seen.dtypes[0]) if len(seen.dtypes) == 1 else None
             for seen in [*self.seen(False), *self.seen(True)]
         }
 
     def _add_piece(self, records: Records) -> bool:
-        """False if it met new keys, and so counted nothing."""
+        """Count these records, or else learn of new keys and return False, to be called again."""
         others = 0
         while len(records):
             cells, notes, bad = self._index.locate(records, lambda _: None)
@@ -140,10 +140,10 @@ class Census:
         return True
 
     def _tallied(self, records: Records, cells: Table) -> None:
-        """Told of each record once, in a form that the kernels accept."""
+        """For subclasses: called once for all counted records, in a form that kernels accept."""
 
     def _learn_keys(self, records: Records, notes: Ints) -> bool:
-        """From a few records, since the first usually shows them all. Notes the malformed."""
+        """Add the keys of a few records, and return whether any is new. Mark malformed ones BAD."""
         keys = dict.fromkeys(self._index.columns)
         known, enough = len(keys), 1 + len(keys) // 8
         for index in np.flatnonzero(notes).tolist():

@@ -43,7 +43,7 @@ class Folders:
         self._disk = disk
 
     async def text(self, path: str) -> str | None:
-        """None if there is no such file."""
+        """Return a small file's text, or None if there is no such file."""
         if not isinstance(file := await self._disk.run(self._storage.find, path), File):
             return None
         if file.size > MOST_DESCRIPTION_BYTES:

@@ -27,7 +27,7 @@ _IMAGE_MODES = {
 
 
 def spec_of(leaf: Leaf) -> Spec | None:
-    """None if its class or type is not known, or no spec can give its shape."""
+    """Return its spec, or None if its class or type is unknown, or no spec gives its shape."""
     if (dtype := _TYPES.get(leaf.dtype or "")) is None or 0 in leaf.shape or not leaf.path:
         return None
     if leaf.encoding == "image":

@@ -35,7 +35,7 @@ class Chosen:
 
 
 class Splits:
-    """Making one blocks, while it lists the shards."""
+    """The shards of each split. The constructor blocks while it lists which are present."""
 
     def __init__(self, storage: Storage, folder: str, info: Fields, limits: Limits) -> None:
         self._storage = storage
@@ -131,7 +131,7 @@ class Splits:
         return message
 
     def first_shard(self) -> File | None:
-        """Of those that are there, and not empty."""
+        """Return the first shard that is present and not empty."""
         return next((file for _, file in sorted(self._present.items()) if file.size), None)
 
     def _sizes(self, name: str) -> list[int]:
