@@ -63,7 +63,9 @@ def test_markers_of_folders_are_passed_over(store, read, root):
 def test_a_key_that_cannot_be_listed_matters_only_to_patterns_that_list_it(store, read):
     store.objects = {f"top/{key}": body for key, body in store.objects.items()}
     names = [f"a/{n:02d}" for n in range(20)]
-    store.objects |= {"top/a//b": b"x", "/x": b"x"} | {f"top/{name}": records(0) for name in names}
+    store.objects |= {"top/a//b": records(9), "/x": b"x"} | {
+        f"top/{name}": records(0) for name in names
+    }
     for pattern in ("d", "d*/*", "d/a.tfrecord"):
         assert read(pattern, "s3://bucket/top") == [1, 2]
     assert read("t*/d") == [1, 2]
@@ -71,6 +73,14 @@ def test_a_key_that_cannot_be_listed_matters_only_to_patterns_that_list_it(store
     for pattern in (".", "a/*"):
         error = read(pattern, "s3://bucket/top")
         assert error["code"] == "invalid_argument" and "the key 'a//b'" in error["message"]
+    assert read("a/0*", "s3://bucket/top") == [0] * 10  # which does not want a `b`
+
+
+@pytest.mark.parametrize("root", ["s3://bucket", "gs://bucket"])
+def test_a_side_file_whose_key_holds_two_slashes_is_passed_over(store, read, root):
+    store.objects |= {"d//log.txt": b"x", "d/0": records(0), "d/sub/z": records(7)}
+    for pattern in ("d", "d/*", "*/*"):
+        assert read(pattern, root) == [0, 1, 2, 7]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +223,7 @@ def test_an_azure_login(store, read, tmp_path, way):
     env = {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "AZURE_TOKEN_CREDENTIALS": "AzureCliCredential",
+        "AZURE_OPENAI_API_KEY": "of another service",
     }
     if way == "azure.identity":
         pytest.importorskip(way)

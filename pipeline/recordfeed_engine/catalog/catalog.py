@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap, Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ import anyio
 import numpy as np
 
 from recordfeed_engine.batch.parsing.columns import Column
-from recordfeed_engine.batch.selection.selector import Lengths, Selector
+from recordfeed_engine.batch.selection.selector import Lengths, Selector, renames_of
 from recordfeed_engine.batch.selection.split import Split
 from recordfeed_engine.batch.selection.where import Where
 from recordfeed_engine.catalog.background import Background
@@ -24,7 +24,12 @@ from recordfeed_engine.catalog.spec_files import SpecFiles
 from recordfeed_engine.catalog.survey.binding import bind_where
 from recordfeed_engine.catalog.survey.declared import Declared
 from recordfeed_engine.catalog.survey.inference import Survey, columns_for
-from recordfeed_engine.catalog.survey.sampling import SAMPLE_BYTES, SMALL_SAMPLE_BYTES, survey_of
+from recordfeed_engine.catalog.survey.sampling import (
+    GLANCE_BYTES,
+    SAMPLE_BYTES,
+    SMALL_SAMPLE_BYTES,
+    survey_of,
+)
 from recordfeed_engine.catalog.tfds.dataset import open_dataset
 from recordfeed_engine.catalog.witness import UNREADABLE_TRACES, spaced, traces_of, witness_of
 from recordfeed_engine.core.errors import (
@@ -230,9 +235,9 @@ class Catalog:
         doubts: Doubts | None = None,
         columns: Sequence[Column] = (),
         others: Sequence[Survey] | None = None,
-        hidden: Collection[str] = (),
+        keys: Mapping[str, str | None] | None = None,
     ) -> Selector | None:
-        """Bind `where` to the source's features, less those that are `hidden`.
+        """Bind `where` to the source's features, under the names that its `keys` give them.
 
         In a mix it may also name what only `others`, the other sources that inherit it, have.
         """
@@ -241,8 +246,8 @@ class Catalog:
         declared = [source.dataset.specs] if isinstance(source, TfdsSource) else []
 
         def bind(survey: Survey) -> Selector:
-            surveys = [each.renamed(dict.fromkeys(hidden)) for each in (survey, *(others or ()))]
-            condition = bind_where(where, surveys, declared, columns)
+            surveys = [survey.renamed(keys or {}), *(others or ())]
+            condition = bind_where(where, surveys, declared, columns, renames_of(keys or {}))
             types = ChainMap(*(each.stored_types() for each in surveys))
             stored = sorted((key, dtype and dtype.name) for key, dtype in types.items())
             identity = ascii((where.canonical, stored, lengths and lengths.identity))
@@ -340,6 +345,13 @@ class Catalog:
 
         Damage is left for a stream to report.
         """
+
+        # A glance only tells that keys are there, which a larger sample that is at hand does too.
+        if (
+            size == GLANCE_BYTES
+            and ("survey", source.identity, SMALL_SAMPLE_BYTES) in self._remembered
+        ):
+            size = SMALL_SAMPLE_BYTES
 
         async def work_out() -> Survey:
             is_large = size is None or size > SMALL_SAMPLE_BYTES

@@ -22,7 +22,7 @@ from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.order.index import FileIndex, FileLengths
 
 # A large build keeps the storage busy by itself, while a small one mostly waits for answers.
-_LARGE_BUILDS_AT_ONCE, _SMALL_BUILDS_AT_ONCE, _SMALL_BUILD_BYTES = 2, 16, 16 * MIB
+_LARGE_BUILDS_AT_ONCE, _SMALL_BUILDS_AT_ONCE, _SMALL_BUILD_BYTES = 2, 32, 8 * MIB
 _IDLE_BYTES, _IDLE_INDEXES = 128 * MIB, 2048
 
 

@@ -312,18 +312,17 @@ async def _selectors(
     surveys = await for_each_source(
         inheriting, lambda name: catalog.survey(inheriting[name].source, SMALL_SAMPLE_BYTES)
     )
-    unalike = await catalog.resources.compute.run(_one_of_each_kind, surveys.values())
+    renamed = (survey.renamed(inheriting[name].keys) for name, survey in surveys.items())
+    unalike = await catalog.resources.compute.run(_one_of_each_kind, renamed)
 
     async def selector(name: str | None) -> Selector | None:
         own = by_name[name]
         others = None if name is None else unalike if name in inheriting else []
         where, source = own.choice.where, own.choice.source
-        # `where` reads keys as they are stored, so it must not name one that `keys` moves.
-        moved = [key for key, stored in own.choice.keys.items() if stored is not None]
         with nullcontext() if own.weight else suppress(InvalidArgument):
             lengths = contents.lengths and contents.lengths.for_source(own.choice.keys)
             return await catalog.selector(
-                where, lengths, source, doubts, contents.columns, others, moved
+                where, lengths, source, doubts, contents.columns, others, own.choice.keys
             )
         return None
 

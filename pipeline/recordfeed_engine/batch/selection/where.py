@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from recordfeed_engine.batch.parsing.columns import Renames
 from recordfeed_engine.batch.parsing.index import KeyIndex
 from recordfeed_engine.batch.selection import numbers
 from recordfeed_engine.batch.selection.facts import Facts, Key, Lists
@@ -34,19 +35,21 @@ class Where:
     def __repr__(self) -> str:
         return f"Where({self.text!r})"
 
-    def bind(self, stored: Mapping[Key, Stored]) -> "Condition":
+    def bind(self, stored: Mapping[Key, Stored], renames: Renames | None = None) -> "Condition":
         """Check its names and types against what the records store."""
         terms = Terms(stored)
-        return Condition(_test(self._tree, terms), terms)
+        return Condition(_test(self._tree, terms), terms, renames or {})
 
 
 class Condition:
     """A `where` that is ready to judge records. Many threads call one at once."""
 
-    def __init__(self, test: Test, terms: Terms) -> None:
+    def __init__(self, test: Test, terms: Terms, renames: Renames) -> None:
         self._test = test
-        self._index = KeyIndex(terms.keys, any(is_list for is_list, _ in terms.keys))
-        self.assumptions = ", ".join(terms.assumptions)
+        renames = {key: renames[key] for _, key in terms.keys if key in renames}
+        self._index = KeyIndex(terms.keys, any(is_list for is_list, _ in terms.keys), [renames])
+        stored_as = [f"{key!r} is stored as {own!r}" for key, own in sorted(renames.items())]
+        self.assumptions = ", ".join([*terms.assumptions, *stored_as])
         """What its meaning rests on beyond its text and types, such as the width of a row."""
         self.misleading = terms.misleading
         """The refusal of a `len` that is likely a mistake. The caller decides whether to raise."""

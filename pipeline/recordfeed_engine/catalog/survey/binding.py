@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recordfeed_engine.batch.parsing.columns import Column
+from recordfeed_engine.batch.parsing.columns import Column, Renames
 from recordfeed_engine.batch.selection.facts import Key
 from recordfeed_engine.batch.selection.terms import Stored
 from recordfeed_engine.batch.selection.where import Condition, Where
@@ -16,6 +16,7 @@ def bind_where(
     surveys: Sequence[Census],
     declared: Sequence[Mapping[str, Any]] = (),
     columns: Sequence[Column] = (),
+    renames: Renames | None = None,
 ) -> Condition:
     """Bind it to the features that any of the surveys found; the first that has one decides.
 
@@ -38,7 +39,7 @@ def bind_where(
         for seen in [*survey.seen(False), *survey.seen(True)]:
             key = seen.is_list, seen.key
             stored[key] = Stored(types[key], seen.lengths[1], widths.get(key))
-    return where.bind(stored)
+    return where.bind(stored, renames)
 
 
 def _row_width(kind: str, shape: Sequence[int]) -> int | None:

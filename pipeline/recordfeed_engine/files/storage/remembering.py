@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from recordfeed_engine.core.errors import InvalidArgument
+from recordfeed_engine.core.errors import InvalidArgument, PermissionDenied
 from recordfeed_engine.files.storage.base import File, Folder, Storage
 
 
@@ -26,6 +27,11 @@ class RememberingStorage:
         return getattr(self._storage, name)
 
     def find(self, path: str) -> File | Folder | None:
+        folder, _, name = path.rpartition("/")
+        if "*" in name and "*" not in folder and isinstance(self.find(folder), Folder):
+            # Its folder is about to be listed for the wildcard, and that tells if it is a name too.
+            with suppress(InvalidArgument, PermissionDenied):
+                return next(self.children(folder, name.__eq__), None)
         with self._locks.setdefault(path, threading.Lock()):
             return self._find(path)
 
