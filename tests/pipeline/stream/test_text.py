@@ -348,10 +348,11 @@ def test_the_advice_for_packing_text_works(read, folder, text):
     assert batch["text"].tolist() == [[START, A, B, 0]]
 
 
-def test_ranking_lists_are_not_examples(read, folder):
+@pytest.mark.parametrize("options", [{}, {"pack": 8}])
+def test_ranking_lists_are_not_examples(read, folder, options):
     document = example(score=[0.5], label=[1])
     write_records(folder / "data", [field(1, document) * 3 + field(2, example(query=[7]))])
-    assert "it is not an Example" in str(refusal(read, None, {"label": RAGGED}))
+    assert "it is not an Example" in str(refusal(read, None, {"label": RAGGED}, **options))
 
 
 def test_real_ranking_lists_are_not_examples(real_server):
