@@ -8,6 +8,7 @@ import tensorflow as tf
 from recordfeed._batch import Batch
 from recordfeed._client import Client
 from recordfeed._core.calls import Pattern
+from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error
 from recordfeed._look_ahead import marking_last
 from recordfeed._parts import Padded, Ragged, Sparse
@@ -26,8 +27,8 @@ def dataset(
     """Batches as dicts of tensors, with the options of `Client.stream`.
 
     Ragged and sparse features become TensorFlow's own kinds, and a padded one a dict of `values`
-    and `lengths`. Iterating again gives the next pass or, if the last one was left unfinished,
-    that one anew. A `Stream` given as the source moves only when a pass finishes.
+    and `lengths`. Iterating again gives the next pass, even if the loop left the last one early.
+    A `Stream` given as the source moves from one pass to the next, but not within a pass.
     """
     if isinstance(source, Stream):
         if file_pattern is not None or options:
@@ -36,7 +37,8 @@ def dataset(
     else:
         client = source if isinstance(source, Client) else Client(source)
         stream = client.stream(file_pattern, **options)
-    specs = _specs_in(stream._pass_options())
+    settled = stream._pass_options()
+    specs = _specs_in(settled)
     with _twin(stream) as probe:  # a resumed pass may be at its end, so the next is tried too
         first = next(iter(probe), None) or next(iter(probe), None)
     if first is None:
@@ -46,27 +48,66 @@ def dataset(
     kinds = {name: type(feature) for name, feature in first.items()}
 
     # Composite tensors are put together inside the graph, which is much quicker than in Python.
-    def generate() -> Iterator[dict[str, Any]]:
+    def assemble(parts: dict[str, Any]) -> dict[str, Any]:
+        return {name: _composite(kinds[name], part) for name, part in parts.items()}
+
+    flat = tf.data.Dataset.from_generator(_Passes(stream, length), output_signature=signature)
+    batches = (flat if length is None else _declaring(flat, length)).map(assemble)
+    if any(plain_option(settled, name, 1) > 1 for name in ("world_size", "num_shards")):
+        # These batches are already this worker's own, and tf.distribute would shard them again.
+        unsharded = tf.data.Options()
+        unsharded.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.OFF
+        )
+        batches = batches.with_options(unsharded)
+    return batches
+
+
+class _Passes:
+    """The generator function that tf.data calls for each iteration."""
+
+    def __init__(self, stream: Stream, length: int | None) -> None:
+        self._stream, self._length = stream, length
+        # The stream's state when the last iteration began, and how many have begun from it.
+        self._state: dict[str, Any] | None = None
+        self._tries = 0
+        self._first_epoch = 0
+
+    def __call__(self) -> Iterator[dict[str, Any]]:
+        stream = self._stream
+        self._move_on_if_left_early()
+        before = stream.state_dict()
+        self._tries = self._tries + 1 if before == self._state else 1
+        self._state = before
         with _twin(stream) as own:
-            before = stream.state_dict()
 
             def finish() -> None:
                 if stream.state_dict() == before:  # unless it was moved meanwhile
                     stream.load_state_dict(own.state_dict())
+                    self._state = None
 
             for number, (batch, is_last) in enumerate(marking_last(own), 1):
+                if number == 1:
+                    self._first_epoch = batch.epoch
                 if is_last:
                     finish()
-                elif number == length:
+                elif number == self._length:
                     raise Error("the files have grown since the dataset was made", "conflict")
                 yield _flat(batch)
             finish()
 
-    def assemble(parts: dict[str, Any]) -> dict[str, Any]:
-        return {name: _composite(kinds[name], part) for name, part in parts.items()}
+    def _move_on_if_left_early(self) -> None:
+        """tf.data reads ahead by an amount that depends on timing, so the batch at which the loop
+        stopped is unknown. The next pass begins with a new epoch, on which all workers agree.
 
-    flat = tf.data.Dataset.from_generator(generate, output_signature=signature)
-    return (flat if length is None else _declaring(flat, length)).map(assemble)
+        A pass that began at a cursor is tried twice, so that a look at it does not lose its rest.
+        """
+        stream, state = self._stream, self._stream.state_dict()
+        is_resumed = state["cursor"] or stream._options.get("cursor")
+        if state != self._state or (is_resumed and self._tries < 2):
+            return
+        epochs = stream._number("num_epochs", 0)
+        stream.set_epoch(state["start_epoch"] + epochs if epochs else self._first_epoch + 1)
 
 
 def _length_of(stream: Stream) -> int | None:

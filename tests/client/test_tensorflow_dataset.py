@@ -9,7 +9,8 @@ import pytest
 
 import recordfeed
 from tests.support.features import exact
-from tests.support.http import eventually
+from tests.support.http import Server, eventually
+from tests.support.network import isolated
 from tests.support.records import example, write_ids, write_records
 
 
@@ -34,11 +35,19 @@ def test_each_pass_is_the_streams_next_pass(dataset, server, client, options):
     assert passes == [ids(stream) for _ in range(3)] and passes[0] != passes[1]
 
 
-def test_a_look_at_the_first_batch_loses_none(dataset, server, client, options):
-    batches, expected = dataset(client, **options), ids(client.stream(**options))
-    assert ids(batches.take(1)) == expected[:1]
-    assert ids(batches) == expected
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_pass_left_early_is_followed_by_a_new_epoch(dataset, server, client, options, epochs):
+    batches, stream = dataset(client, **options | {"num_epochs": epochs}), client.stream(**options)
+    for taken in (1, 4, 4, 25):
+        assert ids(batches.take(taken)) == ids(stream)[:taken]
     eventually(lambda: not server.open_streams(options["file_pattern"]))
+
+
+def test_a_look_at_a_resumed_pass_loses_none_of_it(dataset, client, options):
+    *_, last = islice(client.stream(**options), 3)
+    batches = dataset(client, cursor=last.cursor, **options)
+    expected = ids(client.stream(**options))[3:]
+    assert [ids(batches.take(1)), ids(batches)] == [expected[:1], expected]
 
 
 def test_a_loop_that_counts_steps_still_moves_on(dataset, client, options):
@@ -128,6 +137,39 @@ def test_errors(tf, dataset, client, folder):
 def run(script):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+TWO_WORKERS = """
+import json, multiprocessing, os, socket, tensorflow as tf, recordfeed.tensorflow
+
+def work(rank, addresses, results):
+    cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": rank}}
+    os.environ["TF_CONFIG"] = json.dumps(cluster)
+    strategy, seen = tf.distribute.MultiWorkerMirroredStrategy(), []
+    for ranks in ({"rank": rank, "world_size": 2}, {}):
+        batches = recordfeed.tensorflow.dataset(URL, **OPTIONS, **ranks).map(dict)
+        shares = strategy.experimental_distribute_dataset(batches)
+        parts = [strategy.experimental_local_results(batch["id"])[0] for batch in shares]
+        seen.append(tf.concat(parts, 0).numpy().tolist())
+    results.put(seen)
+
+with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+    addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]
+forks = multiprocessing.get_context("fork")
+results = forks.Queue()
+for rank in (0, 1):
+    forks.Process(target=work, args=(rank, addresses, results), daemon=True).start()
+for first, second in zip(results.get(timeout=120), results.get(timeout=120)):
+    assert first and second and sorted(first + second) == list(range(103)), (first, second)
+"""
+
+
+@pytest.mark.skipif(not find_spec("tensorflow"), reason="needs TensorFlow")
+def test_two_workers_see_each_record_once(tmp_path):
+    write_ids(tmp_path, [40, 3, 60])
+    options = {"file_pattern": ".", "features": ["id"], "batch_size": 4, "num_epochs": 1}
+    with isolated(), Server(tmp_path) as server:
+        run(f"URL, OPTIONS = {server.url!r}, {options!r}{TWO_WORKERS}")
 
 
 def test_no_framework_is_imported_unasked(server, options):

@@ -1,8 +1,8 @@
 """Where a stream is: its passes over the data, and a state that can be saved."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from recordfeed._batch import Batch
 from recordfeed._core import specs
@@ -14,6 +14,7 @@ from recordfeed._core.steps import Plan
 from recordfeed._core.transports import check_transport
 from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error
+from recordfeed._ranks import Place, with_ranks
 
 STATE_VERSION = 1
 _STATE_FIELDS = {"start_epoch": int, "cursor": str | None, "batches": int, "specs": dict | None}
@@ -22,6 +23,9 @@ _END_COUNTS = ("skipped", "dropped", "too_long", "truncated")
 
 class Position:
     """All of a stream but its connection."""
+
+    _find_place: ClassVar[Callable[[], Place] | None] = None
+    """Gives the default `rank` and `world_size`. Importing `recordfeed.jax` sets it."""
 
     def __init__(
         self,
@@ -94,14 +98,18 @@ class Position:
     def _number(self, name: str, default: int) -> int:
         return plain_option(self._options, name, default)
 
+    def _ranked_options(self) -> dict[str, Any]:
+        find_place = Position._find_place
+        return with_ranks(self._options, find_place) if find_place else self._options
+
     def _attempts(self) -> Attempts:
-        return Attempts(self._servers, self._number("rank", 0))
+        return Attempts(self._servers, plain_option(self._ranked_options(), "rank", 0))
 
     def _count(self) -> Plan[int]:
-        return count_batches(self._attempts(), self._options)
+        return count_batches(self._attempts(), self._ranked_options())
 
     def _settled_options(self) -> Plan[dict[str, Any]]:
-        options = self._options
+        options = self._ranked_options()
         if request := specs.request_of(options):
             if not specs.answers(self._specs, self._inferred_for, request):
                 self._specs = yield from specs.infer(self._attempts(), options, self._specs)
