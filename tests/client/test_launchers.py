@@ -1,11 +1,7 @@
 """The real launchers and trainers see every record once, and resume at the next batch."""
 
 import json
-import os
-import signal
-import subprocess
 import sys
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,9 +10,9 @@ import pytest
 import recordfeed
 from recordfeed_server.sample_data import write_sample
 from tests.support.http import Server
+from tests.support.launching import launch
 from tests.support.network import isolated
 from tests.support.records import write_ids
-from tests.support.reference import PROJECT
 
 SCRIPT = Path(__file__).with_name("trainers.py")
 RECORDS = 54  # 7 steps of 8
@@ -33,7 +29,7 @@ class Run:
         write_ids(root / "ids", [20, RECORDS - 20])
         self._folder = folder
         with isolated(), Server(root) as server:
-            _run([sys.executable, *launcher, SCRIPT, name, server.url, folder], folder)
+            launch([sys.executable, *launcher, SCRIPT, name, server.url, folder], folder)
             client = recordfeed.Client(server.url)
 
             def passes(count=4, **options):
@@ -55,25 +51,6 @@ class Run:
         assert sorted(last_epoch) == list(range(RECORDS))
 
 
-def _run(command, folder):
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    env["PYTHONPATH"] = os.pathsep.join([str(PROJECT), str(PROJECT / "client")])
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            command, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True
-        )
-    try:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(240)
-        assert process.returncode == 0, (folder / "log").read_text()[-6000:]
-    finally:
-        process.terminate()  # torchrun passes this on to its ranks, which are in other groups
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
 def test_torchrun_accelerate_and_hugging_face(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     run = Run(tmp_path, "torchrun", torchrun, ["torch", "accelerate", "transformers"])
@@ -85,7 +62,8 @@ def test_torchrun_accelerate_and_hugging_face(tmp_path):
     for seen in run.seen:
         assert seen["synced"] == [step in (3, 6) for step in range(7)] * 3
         assert all("recordfeed.torch.Loader" in seen[f"dispatch {on}"] for on in (True, False))
-        assert seen["warned"] == ["unknown_epoch"]
+        for case in ("skipping with no epoch", "skipping with no length"):
+            assert "recordfeed.huggingface.Trainer" in seen[case]
 
 
 def test_lightning_and_ranks_that_are_forked(tmp_path):
@@ -112,5 +90,6 @@ def test_lightning_and_ranks_that_are_forked(tmp_path):
     assert seen["half"] == seen["predict"] == run.alone[:7]
     assert seen["half, validation"] == run.alone[:2] + run.alone[:7]  # after its sanity check
 
-    assert (seen["prepared 0"], seen["prepared 21"]) == (run.alone[:21], run.alone[9:21])
-    assert "recordfeed.torch.Loader" in seen["ragged first"]
+    assert seen["limited, 0 workers"] == seen["limited, 1 workers"] == limited
+    assert "recordfeed.torch.Loader" in seen["prepared alone"]
+    assert "has no `_combined_loader_states_to_load`" in seen["other Lightning"]

@@ -19,7 +19,6 @@ from tests.support.records import example, write_ids, write_records
 
 torch = pytest.importorskip("torch")
 DataLoader, Dataset = torch.utils.data.DataLoader, recordfeed.torch.Dataset
-Share = recordfeed.torch._share.Share
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 LOADERS = {
@@ -91,23 +90,52 @@ def test_a_loop_that_counts_steps_still_moves_on(client, options, how):
 
 
 @some_loaders
-def test_an_unfinished_pass_starts_again(client, server, options, how):
+@pytest.mark.parametrize("taken", [4, 12])
+def test_a_pass_left_early_is_followed_by_the_next(client, server, options, how, taken):
     batches = loader(Dataset(client, **options), how)
-    assert seen(islice(batches, 2)) == epoch(client, options, 0)[:2]
-    assert seen(batches) == epoch(client, options, 0)
+    for number in range(5):
+        torch.manual_seed(0)  # so that every pass's workers get the same seeds
+        assert seen(islice(batches, taken)) == epoch(client, options, number)[:taken]
+    assert seen(batches) == epoch(client, options, 5)
     eventually(lambda: not server.open_streams(options["file_pattern"]))
 
 
 @some_loaders
-def test_a_break_just_before_the_end_does_not_finish_the_pass(client, server, options, how):
+def test_a_look_at_one_batch_loses_nothing(client, options, how):
+    """Workers cannot tell a look from a short pass, so they give the next epoch, whole."""
+    batches = loader(dataset := Dataset(client, **options), how)
+    first = next(iter(batches))
+    assert seen(batches) == epoch(client, options, 1 if how else 0)
+
+    dataset.load_state_dict(dataset.state_dict(first))
+    next(iter(batches))
+    if how:
+        failing = iter(batches)
+        for _ in range(how["num_workers"]):
+            with pytest.raises(recordfeed.Error, match=r"left a resumed.*Loader"):
+                next(failing)
+        assert not list(failing)
+        dataset.set_epoch(0)
+    assert seen(batches) == epoch(client, options, 0)[1:]
+
+
+@some_loaders
+def test_an_endless_stream_that_is_left_never_repeats_batches(client, options, how):
+    options |= {"num_epochs": 0, "batch_size": 2}
     batches = loader(Dataset(client, **options), how)
-    for taken in (12, 11):
-        unfinished = iter(batches)
-        assert seen(islice(unfinished, taken)) == epoch(client, options, 0)[:taken]
-        if how:  # until every worker has read ahead to its end
-            eventually(lambda: batches.dataset._starts._workers[0].all())
-        del unfinished
-    assert [seen(batches), seen(batches)] == [epoch(client, options, n) for n in (0, 1)]
+    found = [seen(islice(batches, 4)) for _ in range(3)]
+    if not how:
+        assert [batch for each in found for batch in each] == seen(
+            islice(client.stream(**options), 12)
+        )
+        return
+    assert found == [seen(islice(client.stream(start_epoch=n, **options), 4)) for n in range(3)]
+    assert seen(islice(batches, 60))[-1][2] == 4  # so epoch 4 is no longer new
+    failing = iter(batches)
+    for _ in range(how["num_workers"]):
+        with pytest.raises(recordfeed.Error, match=r"endless pass early.*Loader"):
+            next(failing)
+    assert not list(failing)
 
 
 def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):
@@ -119,12 +147,10 @@ def test_a_worker_that_finishes_late_cannot_undo_set_epoch(client, options):
     assert seen(dataset) == epoch(client, options, 9)
 
 
-def test_workers_of_different_attempts_do_not_finish_a_pass_together(client, options):
+def test_loaders_with_other_numbers_of_workers_take_turns(client, options):
     dataset = Dataset(client, **options)
-    list(Share(dataset, 0, 2, attempt=1))  # the loop was left, but this worker had read ahead
-    list(Share(dataset, 1, 2, attempt=2))
-    assert seen(Share(dataset, 0, 2, attempt=2)) == epoch(client, options, 0)[::2]
-    assert seen(dataset) == epoch(client, options, 1)
+    for number, how in enumerate(["3", "0", "1", "2"]):
+        assert seen(loader(dataset, LOADERS[how])) == epoch(client, options, number)
 
 
 def test_a_copy_keeps_its_own_place(client, options):
@@ -204,6 +230,27 @@ def test_a_rank_is_never_guessed(client, options, monkeypatch, variables):
         seen(dataset)
     assert len(seen(Dataset(client, rank=1, **options))) == 7
     assert len(seen(Dataset(client, world_size=1, **options))) == 13
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ({"shard_index": 1, "num_shards": 2}, "each shard would be split again"),
+        ({"rank": 0}, "this process is number 1 of 2"),
+        ({"world_size": 4}, "but 2 are running"),
+    ],
+    ids=["shards", "rank", "world_size"],
+)
+def test_options_that_would_lose_records_under_torchrun_are_refused(
+    client, options, monkeypatch, given, advice
+):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(recordfeed.Error, match=advice):
+        seen(Dataset(client, **options | given))
+    assert len(seen(Dataset(client, rank=1, **options))) == 7
+    shards = [Dataset(client, shard_index=n, num_shards=2, world_size=1, **options) for n in (0, 1)]
+    assert sorted(n for each in shards for ids, *_ in seen(each) for n in ids) == list(range(103))
 
 
 def test_a_lone_process_is_one_rank_unless_told_otherwise(client, options, monkeypatch):

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+from dataclasses import dataclass
 from itertools import islice
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -82,11 +84,21 @@ def test_a_loop_over_epochs_needs_no_special_case(client, options):
 
 
 @every_loader
-def test_a_pass_left_early_starts_again_unless_it_is_endless(client, options, how):
+def test_a_pass_left_early_is_followed_by_other_records(client, options, how):
     loader = Loader(Dataset(client, transform=as_pair, **options), **how)
-    [expected] = passes(client, options, 1)
-    assert ids(islice(loader, 6)) == expected[:6] and loader.state_dict()["batches"] == 6
-    assert ids(loader) == expected
+    epochs = passes(client, options, 6)
+    assert [ids(islice(loader, 4)) for _ in range(5)] == [each[:4] for each in epochs[:5]]
+    state = loader.state_dict()
+    assert state["batches"] == 4
+    next(iter(loader))  # a look loses nothing, at the start of a pass or within one
+    assert ids(loader) == epochs[5]
+    loader.load_state_dict(state)
+    next(iter(loader))
+    assert ids(loader) == epochs[4][4:]
+
+    expected, stretches = epochs[0], options | {"num_epochs": 0, "max_batches": 7}
+    loader = Loader(Dataset(client, transform=as_pair, **stretches), **how)
+    assert ids(islice(loader, 2)) + ids(islice(loader, 3)) == expected[:5]
     endless = Loader(Dataset(client, transform=as_pair, **options | {"num_epochs": 0}), **how)
     assert ids(islice(endless, 2)) + ids(islice(endless, 3)) == expected[:5]
     assert ids(islice(pickle.loads(pickle.dumps(endless)), 1)) == expected[5:6]
@@ -118,6 +130,62 @@ def test_a_workers_warnings_and_errors_reach_the_trainer():
     assert (caught.value.code, caught.value.details) == ("data_loss", {"record": 3})
 
 
+def test_the_state_of_a_thousand_buffered_sources_loads(client):
+    """Such a cursor has up to 400 characters for each source. Reaching one takes a long run."""
+    sources = {f"source {n}": {"file_pattern": "data"} for n in range(1000)}
+    loader = Loader(Dataset(client, sources=sources, features={"id": "int64"}))
+    state = loader.state_dict() | {"cursor": "x" * 400_000, "batches": 400}
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+
+
+@dataclass(frozen=True)
+class Pair:
+    inputs: object
+    others: dict
+
+
+class Opaque:
+    __slots__ = ["tensor"]
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def to(self, *args, **kwargs):
+        return Opaque(self.tensor.to(*args, **kwargs))
+
+
+def test_tensors_in_any_class_are_kept_safe_from_the_next_copy(client, options, monkeypatch):
+    """CUDA is a mock, so this sees what is asked of it, and no real copy."""
+    recorded = []
+
+    class OnCuda(torch.Tensor):
+        is_cuda = True
+
+        def record_stream(self, stream):
+            recorded.append((id(self), stream))
+
+    monkeypatch.setattr(recordfeed.torch._devices, "cuda", cuda := MagicMock())
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, *_, **__: self.as_subclass(OnCuda))
+
+    def transform(batch):
+        return Pair(batch["id"], {"deep": Opaque(batch["id"] + 1)})
+
+    pair = next(iter(Loader(Dataset(client, transform=transform, **options), device="cuda")))
+    tensors = pair.inputs, pair.others["deep"].tensor
+    assert set(recorded) == {(id(tensor), cuda.current_stream()) for tensor in tensors}
+
+
+@pytest.mark.parametrize(("accelerator", "pins"), [("cuda", 7), ("mps", 0)])
+def test_memory_is_pinned_where_a_dataloader_would(client, options, monkeypatch, accelerator, pins):
+    pinned = []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(accelerator))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: pinned.append(self) or self)
+    assert len(list(Loader(Dataset(client, **options), pin_memory=True))) == 7
+    assert len(pinned) == pins
+
+
 def test_what_a_loader_refuses(client, options):
     with pytest.raises(recordfeed.Error, match="set batch_size there"):
         Loader(Dataset(client, **options), batch_size=4)
@@ -147,7 +215,14 @@ def test_torchdatas_loader_resumes_at_the_next_batch(client, options, how, more)
     assert ids(loader(after_a_pass)) == expected[1]
     next(iter(resumed := loader(states[0])))
     assert ids(loader(resumed.state_dict())) == expected[1][2:]
-    assert ids(resumed) == expected[1]  # left early, so it starts again
+    if more and how:  # its workers cannot tell where an endless stream was left
+        failing = iter(resumed)
+        for _ in range(2):
+            with pytest.raises(recordfeed.Error, match="Loader"):
+                next(failing)
+        assert not list(failing)
+    else:
+        assert ids(resumed) == expected[2 if how else 1]
 
 
 def test_stored_states_still_load(client, options):

@@ -7,7 +7,6 @@ import gc
 import json
 import os
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -87,13 +86,15 @@ def with_accelerate():
 
 
 def with_hugging_face():
+    """A subclass of the stock Trainer, which resumes by skipping batches."""
+    from accelerate import skip_first_batches
     from transformers import Trainer, TrainingArguments
 
     class Model(torch.nn.Linear):
         def forward(self, **batch):
             return {"loss": super().forward(batch["id"].float()[:, None]).sum()}
 
-    class Streaming(Trainer):
+    class Resuming(Trainer):
         def get_train_dataloader(self):
             return Loader(self.train_dataset)
 
@@ -101,7 +102,6 @@ def with_hugging_face():
             note(self.case, inputs)
             return super().compute_loss(model, inputs, **options)
 
-    class Resuming(Streaming):
         def get_resumed_dataloader(self, loader, batches):
             loader.set_epoch(int(self.state.epoch))
             return super().get_resumed_dataloader(loader, batches)
@@ -125,9 +125,10 @@ def with_hugging_face():
     train(Resuming, "trainer")
     for done in (9, 14):
         train(Resuming, f"trainer after {done}", done)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        train(Streaming, "trainer with no epoch", 9)
-    seen["warned"] = [each.message.code for each in caught if each.category is recordfeed.Warning]
+    unsized = Loader(dataset(on_error="skip"))
+    unsized.set_epoch(0)
+    note_error("skipping with no length", skip_first_batches(unsized, 2))
+    note_error("skipping with no epoch", skip_first_batches(Loader(dataset()), 2))
 
 
 def under_torchrun():
@@ -153,17 +154,7 @@ def forked_rank(rank, made_before):
 def alone_with_accelerate():
     from accelerate import Accelerator
 
-    accelerator, saved = Accelerator(cpu=True), []
-    for data in (dataset(batch_size=8), dataset(batch_size=8)):
-        if saved:
-            data.load_state_dict(saved[8])
-        loader, case = accelerator.prepare(DataLoader(data, None)), f"prepared {len(saved)}"
-        for _ in range(2 if saved else 3):
-            for batch in loader:
-                note(case, batch)
-                saved.append(data.state_dict(batch))
-    ragged = dataset(features={"ids": FEATURES["ids"]})
-    note_error("ragged first", accelerator.prepare(DataLoader(ragged, None)))
+    note_error("prepared alone", Accelerator(cpu=True).prepare(DataLoader(dataset(), None)))
 
 
 class Unsized(Loader):
@@ -234,6 +225,16 @@ def under_lightning():
             )
         trainer(max_epochs=1, precision="bf16-true").fit(Model("half"), alone()(), alone()())
         trainer().predict(Model("predict"), alone()())
+        for workers in (0, 1):
+            plain = DataLoader(dataset(batch_size=8), None, num_workers=workers)
+            trainer(limit_train_batches=3).fit(Model(f"limited, {workers} workers"), plain)
+        other = trainer()
+        other.fit_loop._load_combined_loader_states = lambda: None
+        del other.fit_loop._combined_loader_states_to_load  # as if a release had renamed it
+        try:
+            other.fit(Model("other"), alone()())
+        except recordfeed.Error as error:
+            seen["other Lightning"] = str(error)
 
     two = {"devices": 2, "strategy": "ddp"}
     made_before = DataLoader(dataset(), batch_size=None, num_workers=1)

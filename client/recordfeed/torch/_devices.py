@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 
-from recordfeed.torch._tensors import mapped, moved
+from recordfeed.torch._tensors import moved, tensors_in
 
 cuda: Any = torch.cuda  # its streams are not annotated
+
+
+def can_pin() -> bool:
+    """Whether DataLoader would pin memory here. It does not on MPS, where pinning fails."""
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return isinstance(accelerator, torch.device) and accelerator.type != "mps"
 
 
 class Copier:
@@ -17,7 +23,7 @@ class Copier:
         self._stream = cuda.Stream(self._device) if is_cuda else None
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        """Begins the copy, and returns the function that gives its result."""
+        """Begin the copy, and return the function that gives its result."""
         if self._stream is None:
             ready = batch if self._device is None else moved(batch, self._device)
             return lambda: ready
@@ -26,10 +32,12 @@ class Copier:
         copied = self._stream.record_event()
 
         def result() -> Any:
-            user = cuda.current_stream(self._device)
-            user.wait_event(copied)
+            training_stream = cuda.current_stream(self._device)
+            training_stream.wait_event(copied)
             # Otherwise the copying stream could reuse the memory while the step still reads it.
-            mapped(copy, lambda each: getattr(each, "is_cuda", False) and each.record_stream(user))
+            for tensor in tensors_in(copy):
+                if tensor.is_cuda:
+                    tensor.record_stream(training_stream)
             return copy
 
         return result

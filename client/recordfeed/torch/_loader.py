@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_convert
@@ -12,14 +12,14 @@ from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error, Warning
 from recordfeed._look_ahead import marking_last
 from recordfeed._notices import warn_once
-from recordfeed.torch import _hosts
+from recordfeed.torch import _accelerate, _lightning
 from recordfeed.torch._dataset import Dataset
-from recordfeed.torch._devices import Copier
-from recordfeed.torch._share import Step, pass_after, steps_of, this_worker
+from recordfeed.torch._devices import Copier, can_pin
+from recordfeed.torch._share import Fill, Step, steps_of, this_worker
 from recordfeed.torch._starts import beginning, position_in
 from recordfeed.torch._tensors import as_tensor, mapped, pinned
 
-_FOR_WORKERS = (
+_WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -32,6 +32,8 @@ _FOR_WORKERS = (
 
 
 class _Parcel(NamedTuple):
+    """What a worker sends to the training process."""
+
     step: Step | None  # None if warnings followed the last batch
     warnings: list[Warning]
 
@@ -39,18 +41,18 @@ class _Parcel(NamedTuple):
 class _Parcels(IterableDataset[_Parcel]):
     """What the workers iterate: each batch with its position, whatever the transform made of it."""
 
-    def __init__(self, dataset: Dataset, convert: Callable[[Any], Any]) -> None:
-        self._dataset, self._convert = dataset, convert
+    def __init__(self, dataset: Dataset, convert: Callable[[Any], Any], fill: Fill) -> None:
+        self._dataset, self._convert, self._fill = dataset, convert, fill
 
     def __iter__(self) -> Iterator[_Parcel]:
-        dataset, start = self._dataset, self._dataset._starts.current()
+        dataset, start = self._dataset, self._dataset._starts.chosen()
         warnings: list[Warning] = []
-        for batch, position in steps_of(dataset, start, *this_worker(), warnings.append):
+        for step in steps_of(dataset, start, *this_worker(), self._fill, warnings.append):
             if self._convert is not default_convert:
-                batch = self._convert(batch)
+                step = step._replace(batch=self._convert(step.batch))
             elif dataset._transform is not None:  # unlike default_convert, this keeps a tuple
-                batch = mapped(batch, as_tensor)
-            yield _Parcel(Step(batch, position), warnings.copy())
+                step = step._replace(batch=mapped(step.batch, as_tensor))
+            yield _Parcel(step, warnings.copy())
             warnings.clear()
         if warnings:
             yield _Parcel(None, warnings)
@@ -60,7 +62,7 @@ class _Sampler:
     """Lightning announces each of its epochs to a loader's sampler."""
 
     def __init__(self, loader: "Loader") -> None:
-        self.set_epoch = loader._begin_trainers_epoch
+        self.set_epoch = loader._begin_lightning_epoch
 
 
 class Loader(DataLoader[Any]):
@@ -71,8 +73,9 @@ class Loader(DataLoader[Any]):
     """
 
     dataset: Dataset
-    # For accelerate: `save_state` includes it, and `gather_for_metrics` has no padding to drop.
-    use_stateful_dataloader, remainder, end_of_dataloader = True, 0, False
+    # accelerate reads these. `save_state` includes a stateful loader. At the last batch, gradient
+    # accumulation steps, and `gather_for_metrics` keeps `remainder` rows unless that is 0.
+    use_stateful_dataloader, end_of_dataloader, remainder = True, False, 0
 
     def __init__(
         self,
@@ -89,14 +92,15 @@ class Loader(DataLoader[Any]):
             raise Error(message, "invalid_argument")
         super().__init__(dataset, None, num_workers=num_workers, pin_memory=pin_memory, **options)
         self.device = device
-        self._workers: tuple[object, DataLoader[_Parcel]] | None = None
+        self._workers: tuple[object, Fill, DataLoader[_Parcel]] | None = None
         self._positions: list[dict[str, Any]] = []  # before and after the last batch yielded
-        self._serial = 0  # of the dataset's start, when they were noted
-        self._held_back: list[Any] = []
-        self._ended_pass: int | None = None  # in a state just loaded
+        self._serial = 0  # of the dataset's start, when those positions were noted
+        self._read_ahead: list[Any] = []  # the batch that Lightning has taken and not yet used
+        self._ended_pass: int | None = None  # the one that had just ended, in a state just loaded
         self._is_next_pass_empty = False
-        self._trainers_epoch: int | None = None
-        self._is_prepared = False
+        self._lightning_epoch: int | None = None
+        self._is_prepared = False  # by accelerate
+        self._epoch_serial = 0  # of the dataset's start, when `set_epoch` chose it
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_workers": None}
@@ -105,92 +109,113 @@ class Loader(DataLoader[Any]):
         return len(self.dataset)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        _hosts.restore_lightning_state(self)
+        trainer, starts = _lightning.running_trainer(), self.dataset._starts
+        if is_fitting := _lightning.is_training_on(trainer, self):
+            _lightning.restore_loader_states(trainer)
         self._ended_pass = None
         if self._is_next_pass_empty:
             self._is_next_pass_empty = False
             return
-        starts, options = self.dataset._starts, self.dataset._options
-        if not any(plain_option(options, name, 0) for name in ("num_epochs", "max_batches")):
-            starts.choose(self._position() | {"loaded": False})  # it has no end to start again for
-        position = position_in(starts.current())
-        self._positions, self._serial = [position], starts.serial()
-        self._held_back, own = _hosts.lightning_read_ahead(), self._positions
-        with self._known_to_accelerate():
-            for (result, position), is_last in marking_last(self._arrivals()):
-                if self._positions is own and self._serial == starts.serial():
-                    own[:] = own[-1], self._end_pass(position) if is_last else position
+        if self._goes_on_after_break():
+            self._go_on_from(self._position())
+        position = position_in(starts.begin())
+        positions = self._positions = [position]
+        self._serial = starts.serial()
+        self._read_ahead = _lightning.batches_read_ahead(trainer) if is_fitting else []
+
+        def is_current() -> bool:
+            """A newer iteration, `set_epoch` or a loaded state takes over from this one."""
+            return self._positions is positions and self._serial == starts.serial()
+
+        # Lightning announces its own epochs, and its validation should see the same records
+        # each time that it is cut short.
+        moves_on_if_left = trainer is None or (trainer.training and not is_fitting)
+        accelerator = _accelerate.state() if self._is_prepared else None
+        self.end_of_dataloader = False
+        with _accelerate.as_active_loader(self) if accelerator else nullcontext():
+            arrivals = marking_last(self._arrivals(accelerator))
+            for taken, ((batch_on_device, step), is_last) in enumerate(arrivals, 1):
+                if is_current():
+                    after = self._end_pass(step.position) if is_last else step.position
+                    positions[:] = positions[-1], after
+                    if moves_on_if_left and taken > 1 and not is_last:  # one batch is only a look
+                        starts.choose_if_left(starts.pass_after(step.position))
                 self.end_of_dataloader = is_last
-                yield result()
-        if len(own) == 1 and self._positions is own and self._serial == starts.serial():
-            own[0] = self._end_pass(position)
+                self.remainder = self._real_rows_gathered(step, accelerator) if is_last else 0
+                yield batch_on_device()
+        if len(positions) == 1 and is_current():
+            positions[0] = self._end_pass(position)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next pass at this epoch. A state just loaded for that pass is kept."""
         self._is_next_pass_empty = epoch == self._ended_pass
         if not self._is_next_pass_empty:
             self._ended_pass = None
-            self.dataset.set_epoch(epoch)
+            self.dataset._starts.choose_epoch(int(epoch))
+            self._epoch_serial = self.dataset._starts.serial()
 
     def state_dict(self) -> dict[str, Any]:
         """JSON-safe. It fits any rank, batch size, world size and number of workers."""
-        own = {"ended_pass": None, "trainers_epoch": self._trainers_epoch}
+        own = {"ended_pass": None, "trainers_epoch": self._lightning_epoch}
         return copy.deepcopy(self.dataset._state) | own | self._position()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.dataset.load_state_dict(state)
         self._ended_pass, self._is_next_pass_empty = state.get("ended_pass"), False
-        self._trainers_epoch = state.get("trainers_epoch")
+        self._lightning_epoch = state.get("trainers_epoch")
+
+    def _option(self, name: str) -> int:
+        return plain_option(self.dataset._options, name, 0)
+
+    def _goes_on_after_break(self) -> bool:
+        """An endless stream has no next pass, so a new loop takes up where the last one stopped."""
+        return not self._option("num_epochs") and not self._option("max_batches")
+
+    def _go_on_from(self, position: Mapping[str, Any]) -> None:
+        starts = self.dataset._starts
+        if position_in(position) != position_in(starts.current()):
+            starts.choose(position_in(position) | {"loaded": False})
 
     def _position(self) -> dict[str, Any]:
         if self._serial != self.dataset._starts.serial():
             return position_in(self.dataset._starts.current()) | {"ended_pass": self._ended_pass}
-        return self._positions[0 if self._held_back else -1]
+        return self._positions[0 if self._read_ahead else -1]
 
     def _end_pass(self, last: Mapping[str, Any]) -> dict[str, Any]:
         """A state saved now begins the next pass, unless a loop over epochs asks for this one."""
-        following = pass_after(self.dataset._options, last)
-        self.dataset._starts.choose(following)
-        self._serial = self.dataset._starts.serial()
+        starts = self.dataset._starts
+        following = starts.pass_after(last)
+        starts.choose(following)
+        self._serial = starts.serial()
         is_numbered = following["start_epoch"] != last["start_epoch"]
         return position_in(following) | {"ended_pass": last["start_epoch"] if is_numbered else None}
 
-    def _arrivals(self) -> Iterator[tuple[Callable[[], Any], dict[str, Any]]]:
-        copier = Copier(self.device)
-        pins_here = self.pin_memory and not self.num_workers and torch.accelerator.is_available()
-        for step, warnings in self._parcels():
+    def _arrivals(self, accelerator: Any) -> Iterator[tuple[Callable[[], Any], Step]]:
+        """Yield each step, with a function that returns its batch once that is on the device."""
+        copier = Copier(accelerator.device if accelerator and self.device is None else self.device)
+        pins_here = self.pin_memory and not self.num_workers and can_pin()
+        for step, warnings in self._parcels(self._fill(accelerator)):
             for warning in warnings:
                 warn_once(warning, self.dataset._warned)
             if step is not None:
-                yield copier.start(pinned(step.batch) if pins_here else step.batch), step.position
+                batch = pinned(step.batch) if pins_here else step.batch
+                yield copier.start(batch), step._replace(batch=None)
 
-    def _parcels(self) -> Iterable[_Parcel]:
-        parcels = _Parcels(self.dataset, self.collate_fn)
+    def _fill(self, accelerator: Any) -> Fill:
+        """accelerate gathers only tensors of one shape."""
+        return Fill.EQUAL_BATCHES if accelerator else Fill.NOTHING
+
+    def _parcels(self, fill: Fill) -> Iterable[_Parcel]:
+        parcels, state = _Parcels(self.dataset, vars(self)["collate_fn"], fill), self.dataset._state
         if not self.num_workers:
             return parcels
-        # Persistent workers hold the specs of the state that they were started with.
-        if self._workers is None or self._workers[0] is not self.dataset._state:
-            options = {name: getattr(self, name) for name in _FOR_WORKERS}
-            self._workers = (
-                self.dataset._state,
-                DataLoader(parcels, None, collate_fn=_same, **options),
-            )
-        return self._workers[1]
+        # Persistent workers keep the feature specs and the fill that they were started with.
+        if self._workers is None or self._workers[0] is not state or self._workers[1] is not fill:
+            options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
+            self._workers = state, fill, DataLoader(parcels, None, collate_fn=_same, **options)
+        return self._workers[2]
 
-    def _begin_trainers_epoch(self, number: int) -> None:
-        """The trainer may end its epochs early, and may have made this loader for a later one."""
-        _hosts.restore_lightning_state(self)
-        before, self._trainers_epoch = self._trainers_epoch, number
-        starts, options, position = self.dataset._starts, self.dataset._options, self._position()
-        if before is None:
-            if number and starts.is_first() and not position["cursor"]:
-                epochs = plain_option(options, "num_epochs", 0) or 1
-                starts.choose(beginning(position["start_epoch"] + number * epochs))
-        elif number > before and position["batches"]:
-            if position["batches"] >= _hosts.lightning_epoch_length(self):
-                starts.choose(pass_after(options, position))
-            elif position_in(position) != position_in(starts.current()):  # `max_steps` cut it short
-                starts.choose(position | {"loaded": True})
+    # Lightning
 
     @property
     def sampler(self) -> Any:
@@ -201,33 +226,80 @@ class Loader(DataLoader[Any]):
     def sampler(self, _: Any) -> None:
         pass
 
+    def _begin_lightning_epoch(self, number: int) -> None:
+        """Lightning may end its epochs early, and may have made this loader for a later one."""
+        trainer = _lightning.running_trainer()
+        if not _lightning.is_training_on(trainer, self):
+            return
+        _lightning.restore_loader_states(trainer)
+        before, self._lightning_epoch = self._lightning_epoch, number
+        starts, position = self.dataset._starts, self._position()
+        if before is None:
+            if number and starts.is_first() and not position["cursor"]:
+                epochs = self._option("num_epochs") or 1
+                starts.choose(beginning(position["start_epoch"] + number * epochs))
+        elif number > before and position["batches"]:
+            if position["batches"] >= trainer.num_training_batches:
+                starts.choose(starts.pass_after(position))
+            else:  # `max_steps` stopped the last epoch, which has more to give
+                self._go_on_from(position)
+
+    # accelerate
+
     @property
     def _is_accelerate_prepared(self) -> bool:
-        """So `accelerator.prepare` does not wrap it, and shard it again."""
+        """`prepare` asks this first, and leaves alone a loader that says yes.
+
+        If a later accelerate stops asking, it wraps the dataset, and `Dataset.set_epoch` refuses.
+        """
+        self._is_prepared = True
         return True
 
     @_is_accelerate_prepared.setter
     def _is_accelerate_prepared(self, _: bool) -> None:
-        from accelerate import PartialState
+        pass
 
-        self._is_prepared = True
-        self.device = PartialState().device if self.device is None else self.device
+    def _real_rows_gathered(self, step: Step, accelerator: Any) -> int:
+        """A gathered step begins with its real rows only if each process had its own slice."""
+        if not accelerator or not step.step_size:
+            return 0
+        world_size = plain_option(self.dataset._ranked_options(), "world_size", 1)
+        return step.step_size if world_size == accelerator.num_processes else 0
 
-    @contextmanager
-    def _known_to_accelerate(self) -> Iterator[None]:
-        """Its gradient accumulation steps at the end of the loader that is being iterated."""
-        self.end_of_dataloader = False
-        if not self._is_prepared:
-            yield
-            return
-        from accelerate.state import GradientState
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        """`skip_first_batches` makes a plain loader of the dataset and this function.
 
-        GradientState()._add_dataloader(self)
-        try:
-            yield
-        finally:
-            GradientState()._remove_dataloader(self)
+        That loader skips from wherever the dataset is, so it is refused unless that is known to
+        be the start of the right epoch.
+        """
+        starts, convert = self.dataset._starts, vars(self)["collate_fn"]
+        is_at_start = not starts.chosen()["cursor"]
+        if self._goes_on_after_break():
+            return convert if is_at_start else _refuse_to_skip
+        was_epoch_set = self._epoch_serial == starts.serial() and self._option("num_epochs") == 1
+        return convert if is_at_start and was_epoch_set and _has_length(self) else _refuse_to_skip
+
+    @collate_fn.setter
+    def collate_fn(self, convert: Callable[[Any], Any]) -> None:
+        vars(self)["collate_fn"] = convert
 
 
 def _same(parcel: Any) -> Any:
     return parcel
+
+
+def _has_length(loader: Loader) -> bool:
+    try:
+        len(loader)
+    except TypeError:
+        return False
+    return True
+
+
+def _refuse_to_skip(batch: Any) -> NoReturn:
+    raise Error(
+        "skipping batches would not resume this Loader at the right one. Load its state instead, "
+        "as accelerate's load_state does, or use recordfeed.huggingface.Trainer",
+        "invalid_argument",
+    )

@@ -4,13 +4,18 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torch.utils.data import get_worker_info
 
+from recordfeed._batch import Batch
 from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error, Warning
 from recordfeed._look_ahead import marking_last
+from recordfeed._stream import Stream
+from recordfeed.torch import _lightning
+from recordfeed.torch._same_files import check_same_files
 from recordfeed.torch._starts import Start, beginning, position_in
 
 if TYPE_CHECKING:
@@ -19,11 +24,21 @@ if TYPE_CHECKING:
 
 class Step(NamedTuple):
     batch: Any  # as the transform returned it
-    position: dict[str, Any]  # just after it
+    position: dict[str, Any]  # just after the batch
+    epoch: int
+    step_size: int  # the real rows of all ranks together if the step is padded, or else 0
+
+
+class Fill(Enum):
+    """What a framework needs of a short last step. `size` never counts the copies that it gets."""
+
+    NOTHING = auto()
+    NO_EMPTY_BATCH = auto()  # a rank with no record gets a copy of one
+    EQUAL_BATCHES = auto()  # all ranks get as many rows, and the real ones come first
 
 
 class _WorkerError(Error):
-    """The loader rebuilds a worker's exception from its traceback's text, and nothing else.
+    """A DataLoader rebuilds a worker's exception from its traceback's text, and nothing else.
 
     So that text ends in a line of JSON that holds the code and the details.
     """
@@ -40,7 +55,7 @@ def _keeping_error_codes() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        if get_worker_info() is None:
+        if get_worker_info() is None or isinstance(error, _WorkerError):
             raise
         line = json.dumps({"code": error.code, "message": error.message, **error.details})
         carrier = _WorkerError(line)
@@ -49,14 +64,9 @@ def _keeping_error_codes() -> Iterator[None]:
 
 
 def this_worker() -> tuple[int, int]:
+    """Return this worker's number and how many there are. The training process is 0 of 1."""
     info = get_worker_info()
     return (0, 1) if info is None else (info.id, info.num_workers)
-
-
-def _numbers(options: Mapping[str, Any], start: Start, worker: int, workers: int) -> range:
-    """Of the worker's batches, counted in the pass from 1."""
-    limit = plain_option(options, "max_batches", 0) or sys.maxsize - 1
-    return range(start["batches"] + worker + 1, limit + 1, workers)
 
 
 def steps_of(
@@ -64,68 +74,96 @@ def steps_of(
     start: Start,
     worker: int,
     workers: int,
+    fill: Fill = Fill.NOTHING,
     warn: Callable[[Warning], None] | None = None,
 ) -> Iterator[Step]:
-    """The batch that is `worker` steps after the start, and every `workers`-th from there."""
+    """Yield the batch that is `worker` steps after the start, and every `workers`-th from there."""
     with _keeping_error_codes():
-        options, epoch = dataset._ranked_options(), start["start_epoch"]
-        if not (numbers := _numbers(options, start, worker, workers)):
+        launch, options, epoch = dataset._launch(), dataset._ranked_options(), start["start_epoch"]
+        limit = plain_option(options, "max_batches", 0)
+        # This worker's batches, counted within the pass from 1.
+        numbers = range(start["batches"] + worker + 1, (limit or sys.maxsize - 1) + 1, workers)
+        if not numbers:
             return
-        limit = plain_option(options, "max_batches", 0) and len(numbers)
-        own = {"step_offset": worker, "step_stride": workers, "max_batches": limit}
-        options |= own | {"start_epoch": epoch, "cursor": start["cursor"]}
-        with dataset._client.stream(**options) as stream:
-            stream.load_state_dict(dataset._state | position_in(beginning(epoch)))
-            stream._warned = dataset._warned
+        options |= {"start_epoch": epoch, "cursor": start["cursor"]}
+        has_peers = plain_option(options, "world_size", 1) > 1
+        fill = launch.fill if fill is Fill.NOTHING else fill
+        if has_peers and fill is Fill.EQUAL_BATCHES and _leaves_remainder_open(options):
+            options["even_remainder"] = True
+        share = {"step_offset": worker, "step_stride": workers}
+        with _open(dataset, options | share | {"max_batches": limit and len(numbers)}) as stream:
             if warn:
                 stream._warn = warn  # type: ignore[method-assign, assignment]
             for batch, number in zip(stream, numbers, strict=False):
+                if launch.group and has_peers and number == start["batches"] + 1:
+                    check_same_files(launch.group, options, batch.cursor)
+                if batch._step_size:
+                    batch._copies = _padded_rows(batch, options) - batch.size
+                elif fill is Fill.NO_EMPTY_BATCH and not batch.size:
+                    _fill_with_a_copy(batch, dataset, options)
                 position = {"start_epoch": epoch, "cursor": batch.cursor, "batches": number}
-                yield Step(dataset._transformed(batch, position), position)
+                result = dataset._transformed(batch, position)
+                yield Step(result, position, batch.epoch, batch._step_size)
 
 
-def pass_after(options: Mapping[str, Any], position: Mapping[str, Any]) -> Start:
-    """An endless stream goes on where it stopped."""
-    if epochs := plain_option(options, "num_epochs", 0):
-        return beginning(position["start_epoch"] + epochs)
-    return beginning(position["start_epoch"], position["cursor"])
+def _open(dataset: "Dataset", options: Mapping[str, Any]) -> Stream:
+    """Open a stream that has the feature specs which the dataset inferred."""
+    stream = dataset._client.stream(**options)
+    stream.load_state_dict(dataset._state | position_in(beginning(options["start_epoch"])))
+    stream._warned = dataset._warned
+    return stream
+
+
+def _leaves_remainder_open(options: Mapping[str, Any]) -> bool:
+    """Whether the options say nothing of a short last step, and batches have a fixed size."""
+    if any(name in options for name in ("pad_remainder", "even_remainder", "batch_by_length")):
+        return False
+    return not plain_option(options, "drop_remainder", False)
+
+
+def _padded_rows(batch: Batch, options: Mapping[str, Any]) -> int:
+    if "_valid" in batch:
+        return len(batch["_valid"])
+    return -(-batch._step_size // plain_option(options, "world_size", 1))
+
+
+def _fill_with_a_copy(empty: Batch, dataset: "Dataset", options: Mapping[str, Any]) -> None:
+    """Give an empty batch one row, from the start of the pass. Its `size` stays 0."""
+    with _open(dataset, {**options, "rank": 0, "world_size": 1}) as stream:
+        if model := next((batch for batch in stream if batch.size), None):
+            empty.update(model.take([0]))
+            empty._copies = 1
 
 
 class Share:
-    """What a DataLoader iterates. torchdata's loader saves and loads its state in each worker."""
+    """What a plain DataLoader iterates. torchdata's loader saves and loads it in each worker."""
 
-    def __init__(self, dataset: "Dataset", worker: int, workers: int, attempt: int) -> None:
-        self._dataset = dataset
-        self._worker, self._workers, self._attempt = worker, workers, attempt
+    def __init__(self, dataset: "Dataset") -> None:
+        self._dataset, self._starts = dataset, dataset._starts
+        self._worker, self._workers = this_worker()
+        is_worker = get_worker_info() is not None
+        self._pass = self._starts.begin_in_worker(self._worker) if is_worker else None
         self._start: Start | None = None  # settled by the first batch, for a late `set_epoch`
+        self._serial = 0  # of the start, which a later choice makes stale
         self._position: dict[str, Any] | None = None  # after the last batch that it gave
-        self._steps: Iterator[tuple[Step, bool]] | None = None
-        self._sent = 0
-        self._has_ended = self._has_failed = False
+        self._batches: Iterator[Any] | None = None
+        self._has_ended = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        if self._has_ended or self._has_failed:
-            raise StopIteration
-        if self._steps is None:
-            self._steps = marking_last(self._remaining_steps())
-        try:
-            step, is_last = next(self._steps, (None, True))
-        except BaseException:
-            self._has_failed = True  # what follows is not the end of the pass
-            raise
-        if step is not None:
-            self._position, self._sent = step.position, self._sent + 1
-        if is_last:
-            self._end()
-        if step is None:
-            raise StopIteration
-        return step.batch
+        self._batches = self._batches or self._remaining_batches()
+        return next(self._batches)
 
     def state_dict(self) -> dict[str, Any]:
-        start = self._start or self._dataset._starts.current()
+        self._dataset._was_iterator_saved = True
+        try:
+            start = self._settled_start() if self._pass or self._start else self._starts.current()
+        except Error:
+            # torchdata asks as a worker starts, and an error would kill that worker without a
+            # message. The first batch raises it instead.
+            return {}
         return {
             "start": self._dataset._state | position_in(start),
             "position": self._position,
@@ -133,31 +171,73 @@ class Share:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        dataset = self._dataset
         with _keeping_error_codes():
-            start = dataset._adopt(state["start"]) | {"serial": dataset._starts.serial()}
-        self._start, self._position = start, state["position"]
-        if self._worker == 0:
-            dataset._starts.resume(start)
+            self._start, self._position = self._dataset._adopt(state["start"]), state["position"]
+        if self._pass is None:
+            self._starts.choose(self._start)
+            self._serial = self._starts.serial()
+        elif self._option("num_epochs"):
+            self._starts.note_following(self._pass, self._starts.pass_after(self._start))
+        else:
+            self._starts.note_far(self._pass)
         if state["has_ended"]:
             self._end()
 
-    def _remaining_steps(self) -> Iterator[Step]:
-        self._start = self._start or self._dataset._starts.current()
-        if self._position is None:
-            return steps_of(self._dataset, self._start, self._worker, self._workers)
-        return steps_of(self._dataset, self._position, self._workers - 1, self._workers)
+    def _option(self, name: str) -> int:
+        return plain_option(self._dataset._options, name, 0)
+
+    def _settled_start(self) -> Start:
+        if self._start is None:
+            with _keeping_error_codes():
+                starts = self._starts
+                self._start = starts.start_of(self._pass) if self._pass else starts.begin()
+            self._serial = starts.serial()
+        return self._start
+
+    def _remaining_batches(self) -> Iterator[Any]:
+        if self._has_ended:
+            return
+        start, worker = self._settled_start(), self._worker
+        if self._position is not None:  # it was loaded, so the other workers' batches come first
+            start, worker = self._position, self._workers - 1
+        # A look at one batch moves nothing, but an epoch of Lightning's may have only one.
+        trainer = _lightning.running_trainer()
+        enough = 2 if trainer is None else 1 if trainer.training else sys.maxsize
+        steps = steps_of(self._dataset, start, worker, self._workers)
+        for taken, (step, is_last) in enumerate(marking_last(steps), 1):
+            self._position = step.position
+            if is_last:
+                self._end()
+            elif self._pass:
+                self._note_if_far(step)
+            elif taken >= enough and self._serial == self._starts.serial():
+                self._starts.choose_if_left(self._starts.pass_after(step.position))
+            yield step.batch
+        if not self._has_ended:
+            self._end()
+
+    def _note_if_far(self, step: Step) -> None:
+        """An endless pass that is left early is followed by the next epoch, while that is new.
+
+        Past half of `max_batches`, one rank's workers might also read to the pass's end while
+        another's do not, and the ranks would then disagree about the next start.
+        """
+        if self._pass is None or self._option("num_epochs"):
+            return
+        is_past_half = 0 < self._option("max_batches") < 2 * step.position["batches"]
+        if is_past_half or step.epoch > step.position["start_epoch"]:
+            self._starts.note_far(self._pass)
 
     def _end(self) -> None:
-        assert self._start is not None
-        dataset, last, following = self._dataset, self._position or self._start, None
-        options, self._has_ended = dataset._options, True
-        # Only the worker that had an endless stream's last batch knows where it stopped.
-        has_reached_limit = 0 < plain_option(options, "max_batches", 0) <= last["batches"]
-        if plain_option(options, "num_epochs", 0) or has_reached_limit:
-            following = self._start | pass_after(options, last)
-        elif not plain_option(options, "max_batches", 0):
-            return
-        is_counted = dataset._is_watched and get_worker_info() is not None
-        sent = self._sent if is_counted else 0
-        dataset._starts.finish(self._worker, self._workers, self._attempt, sent, following)
+        start, self._has_ended = self._settled_start(), True
+        last = self._position or start
+        following = self._starts.pass_after(last)
+        if self._pass is None:
+            if self._serial == self._starts.serial():
+                self._starts.choose(following)
+        elif self._option("num_epochs"):
+            if start["cursor"]:
+                self._starts.note_following(self._pass, following)
+        elif 0 < self._option("max_batches") <= last["batches"]:
+            # Only the worker that had an endless stream's last batch knows where it stopped.
+            self._starts.note_following(self._pass, following)

@@ -1,8 +1,11 @@
 """Batches of tensors, which keep their attributes wherever a framework takes them."""
 
 import copy
+import dataclasses
+import gc
 import threading
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -16,20 +19,43 @@ _PIPED_BYTES = 1 << 18
 _PIPED_TYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhHiIlLefd"}
 
 
-def mapped(value: Any, convert: Callable[[Any], Any], into_parts: bool = True) -> Any:
-    """Whatever a transform returned, with each thing inside its containers converted."""
+def mapped(value: Any, convert: Callable[[Any], Any], method: str = "") -> Any:
+    """Return whatever a transform returned, with each thing inside its containers converted.
+
+    A dataclass that has the named method is not taken apart, but given to `convert` whole.
+    """
     if isinstance(value, np.ndarray | torch.Tensor):
         return convert(value)
-    if isinstance(value, Parts) and into_parts:
+    if dataclasses.is_dataclass(value) and hasattr(value, method):
+        return convert(value)
+    if isinstance(value, Parts):
         return value._mapped(convert)
     if isinstance(value, MutableMapping):
         twin = copy.copy(value)
-        twin.update({name: mapped(value[name], convert, into_parts) for name in value})
+        twin.update({name: mapped(value[name], convert, method) for name in value})
         return twin
     if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
         rebuild = getattr(value, "_make", type(value))
-        return rebuild([mapped(each, convert, into_parts) for each in value])
+        return rebuild([mapped(each, convert, method) for each in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        instance = copy.copy(value)
+        for field in dataclasses.fields(value):
+            converted = mapped(getattr(value, field.name, None), convert, method)
+            object.__setattr__(instance, field.name, converted)  # the class may be frozen
+        return instance
     return convert(value)
+
+
+def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors that an object of any class holds, however deeply."""
+    pending, seen = [batch], set()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif id(value) not in seen and not callable(value) and not isinstance(value, ModuleType):
+            seen.add(id(value))
+            pending += gc.get_referents(value)
 
 
 def as_tensor(value: Any) -> Any:
@@ -53,11 +79,14 @@ def moved(value: Any, *args: Any, **kwargs: Any) -> Any:
     def move(each: Any) -> Any:
         return each.to(*args, **kwargs) if hasattr(each, "to") else each
 
-    return mapped(value, move, into_parts=False)
+    return mapped(value, move, "to")
 
 
 def pinned(value: Any) -> Any:
-    return mapped(value, lambda each: each.pin_memory() if hasattr(each, "pin_memory") else each)
+    def pin(each: Any) -> Any:
+        return each.pin_memory() if hasattr(each, "pin_memory") else each
+
+    return mapped(value, pin, "pin_memory")
 
 
 class _LastWalked(threading.local):
@@ -71,7 +100,8 @@ _last_walked = _LastWalked()
 class TensorBatch(Batch):
     """Frameworks convert a mapping as `type(batch)({name: f(x) for name, x in batch.items()})`.
 
-    So one that is made with the names and shapes of the one just walked takes its attributes.
+    That would lose `size` and `cursor`. So a batch that is made with the same names and shapes as
+    the one whose items this thread has just listed takes over that one's attributes.
     """
 
     position: dict[str, Any]
