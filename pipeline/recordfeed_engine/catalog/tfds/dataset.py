@@ -1,5 +1,6 @@
 """Opens a TFDS folder."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -77,7 +78,7 @@ async def open_dataset(storage: Storage, path: str, limits: Limits, disk: Pool) 
     class_names = {}
     for leaf in leaves:
         if leaf.has_labels and (text := await folders.text(join(folder, leaf.labels_file))):
-            class_names[leaf.name] = list(filter(None, map(str.strip, text.split("\n"))))
+            class_names[leaf.name] = list(filter(None, map(str.strip, re.split("[\r\n]", text))))
     warnings = list(map(_warning, unknown))
     return Dataset(folder, dict(sorted(specs.items())), class_names, warnings, splits)
 
