@@ -277,6 +277,7 @@ def test_tfrecords_are_filtered_resharded_and_unpacked_as_they_are(here):
 
 def test_a_set_with_a_missing_shard_is_converted_only_if_allowed(here):
     write_records(here.path / "in/a-00000-of-00002", [b"\xff"])
+    assert "missing_shards" in here.error("in")
     assert here.raw("in", "--allow", "missing_shards") == [b"\xff"]
     assert "features=" not in here.said
 

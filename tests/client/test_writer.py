@@ -141,6 +141,13 @@ def test_an_empty_array_does_not_settle_the_type(client, folder):
     assert [row.tolist() for row in batch["t"]] == [[], [1], []]
 
 
+def test_feature_lists_of_each_kind(tmp_path):
+    lists = {"f": [[0.5, 1.0], [2.0]], "i": [[-1], [2]], "s": [[b"a", b""], [b"c"]]}
+    given = lists | {"i": np.array([-1, 2])}
+    written = stored(tmp_path / "a", lambda writer: writer.write({}, given))
+    assert written == frame(example({}, lists))
+
+
 def test_the_copies_that_fill_a_last_batch_are_left_out(tmp_path):
     batch = recordfeed.Batch(id=np.array([7, 8, 7]), _valid=np.array([True, True, False]))
     batch.size = 2
@@ -179,6 +186,7 @@ def test_structs_and_maps_become_outer_slash_inner(tmp_path):
         (pa.array(["x", None, "b"], pa.string_view())[1:], [None, [b"b"]]),
         (pa.array([[0, 0], None, [1, 2]], pa.list_(pa.int8(), 2))[1:], [None, [1, 2]]),
         (pa.chunked_array([[[True]], [[False, True]]]), [[1], [0, 1]]),
+        (pa.array([False] * 9 + [None, True, False])[9:], [None, [1], [0]]),
         (pa.nulls(2), [None, None]),
     ],
 )

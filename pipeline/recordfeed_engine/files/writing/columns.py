@@ -57,6 +57,8 @@ class Rows:
         if self.in_list:
             reason = "has a null inside a list, which an Example cannot hold"
             raise self.error(int(is_valid.argmin()), reason)
+        if len(is_valid) == len(self.present):  # no row has been left out yet
+            return replace(self, present=is_valid, splits=splits_of(is_valid))
         splits = splits_of(is_valid)[self.splits]
         return replace(self, present=np.diff(splits) > 0, splits=splits)
 

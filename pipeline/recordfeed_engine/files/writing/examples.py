@@ -17,6 +17,7 @@ from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.core.tensors.types import splits_of
+from recordfeed_engine.files.writing import kernels
 from recordfeed_engine.files.writing.columns import (
     EXACT_IN_FLOAT32,
     Column,
@@ -28,8 +29,7 @@ from recordfeed_engine.files.writing.columns import (
 from recordfeed_engine.files.writing.from_python import is_column, take_apart
 from recordfeed_engine.files.writing.pieces import Pieces, read_only
 
-# Every message in an Example keeps its contents in the length-delimited fields 1 and 2.
-_FIRST, _SECOND = b"\x0a", b"\x12"
+_FIRST, _SECOND = bytes([kernels.FIRST]), bytes([kernels.SECOND])
 _BYTES_AT_ONCE = 4 * MIB  # so that a large table is never copied whole
 _pack_float = struct.Struct("<f").pack
 
@@ -43,33 +43,33 @@ def serialize_columns(columns: Sequence[Column], count: int) -> Iterator[Pieces]
         weights += values.bounds[splits] if isinstance(values, Pieces) else 4 * splits
     cuts = np.flatnonzero(np.diff(weights[:-1] // _BYTES_AT_ONCE)) + 1
     for start, stop in pairwise([0, *cuts.tolist(), count]):
-        entries = [_entries(column, start, stop) for column in columns]
-        yield Pieces.side_by_side(entries, stop - start).as_fields(_FIRST)
+        yield _entries(columns, start, stop).as_fields(_FIRST)
 
 
-def _entries(column: Column, start: int, stop: int) -> Pieces:
-    """Return each row's entry in the map of features, or nothing where the row lacks it."""
-    present, splits = column.rows.present[start:stop], column.rows.splits[start : stop + 1]
-    is_complete = present.all()
-    if not is_complete:
-        splits = np.append(splits[:-1][present], splits[-1])
-    entries = _features(column, splits).as_fields(_key_field(column.rows.key)).as_fields(_FIRST)
-    return entries if is_complete else entries.grouped(splits_of(present))
+def _entries(columns: Sequence[Column], start: int, stop: int) -> Pieces:
+    """Return each of these rows' entries in the map of features, end to end."""
+    sizes, arguments = np.zeros(stop - start, np.int64), []
+    for column in columns:
+        values = _values(column, column.rows.splits[start : stop + 1])
+        present = read_only(column.rows.present[start:stop])
+        key, kind = read_only(column.rows.key.encode()), column.kind.value[0] if column.kind else 0
+        kernels.add_entry_sizes(values.bounds, present, key, kind, sizes)
+        arguments.append((values.data, values.bounds, present, key, kind))
+    bounds = splits_of(sizes)
+    out, places = np.empty(bounds[-1], np.uint8), bounds.copy()
+    for each in arguments:
+        kernels.write_entries(*each, out, places)
+    return Pieces(read_only(out), bounds)
 
 
-def _features(column: Column, splits: Ints) -> Pieces:
-    """Return a Feature for the values between each two splits."""
+def _values(column: Column, splits: Ints) -> Pieces:
+    """Encode the values between each two splits: numbers end to end, and strings as fields."""
     values = column.values
-    if column.kind is None:
-        return Pieces(read_only(b""), np.zeros_like(splits))
     if isinstance(values, Pieces):
-        strings = values.between(splits[0], splits[-1]).as_fields(_FIRST)
-        lists = strings.grouped(splits - splits[0])
-    elif column.kind is Kind.int64:
-        lists = Pieces.of_varints(values, splits).as_fields(_FIRST, omit_empty=True)
-    else:
-        lists = Pieces(read_only(values), 4 * splits).as_fields(_FIRST, omit_empty=True)
-    return lists.as_fields(column.kind.value)
+        return values.between(splits[0], splits[-1]).as_fields(_FIRST).grouped(splits - splits[0])
+    if column.kind is Kind.int64:
+        return Pieces.of_varints(values, splits)
+    return Pieces(read_only(values), 4 * splits)
 
 
 class RecordSerializer:
@@ -101,7 +101,7 @@ class RecordSerializer:
             self.list_types.note(step_columns)
             for column in columns:
                 typed = with_known_kind(column, self.types)
-                entries.append((column.rows.key, _entries(typed, 0, 1)[0]))
+                entries.append((column.rows.key, _entries([typed], 0, 1)[0]))
         record = _map_field(_FIRST, entries)
         if lists is not None:
             record += _map_field(_SECOND, list(map(self._list_entry, step_columns)))
@@ -134,7 +134,12 @@ class RecordSerializer:
         return _entry_start(key, kind._value_, len(packed)) + packed if packed else None
 
     def _list_entry(self, column: Column) -> tuple[str, bytes]:
-        steps = _features(with_known_kind(column, self.list_types), column.rows.splits)
+        column = with_known_kind(column, self.list_types)
+        steps = _values(column, column.rows.splits)
+        if column.kind is not Kind.string:
+            steps = steps.as_fields(_FIRST, omit_empty=True)
+        if column.kind is not None:
+            steps = steps.as_fields(column.kind.value)
         entry = _field(_key_field(column.rows.key), bytes(steps.as_fields(_FIRST).whole))
         return column.rows.key, _field(_FIRST, entry)
 

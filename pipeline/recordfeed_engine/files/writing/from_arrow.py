@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.files.writing.columns import Column, Kind, Rows, cannot_hold
 from recordfeed_engine.files.writing.pieces import Pieces, read_only
 
@@ -53,7 +54,7 @@ def take_arrow_apart(rows: Rows, array: Any) -> Iterator[Column]:
         yield from _from_struct(rows, array) if array.type.num_fields else ()
     else:
         if array.null_count:
-            rows = rows.without_nulls(array.is_valid().to_numpy(zero_copy_only=False))
+            rows = rows.without_nulls(_validity(array))
         yield from _without_nulls(rows, array)
 
 
@@ -70,16 +71,34 @@ def _without_nulls(rows: Rows, array: Any) -> Iterator[Column]:
         lengths = pc.list_value_length(array).drop_null().to_numpy()
         yield from take_arrow_apart(rows.flattened(lengths), array.flatten())
     elif isinstance(array, pa.LargeBinaryArray):
-        yield Column(rows, Kind.string, pieces_of(array.drop_null()))
+        yield Column(rows, Kind.string, _pieces_of(array.drop_null()))
     elif isinstance(array, pa.IntegerArray | pa.FloatingPointArray | pa.BooleanArray):
-        yield Column.of_numbers(rows, array.drop_null().to_numpy(zero_copy_only=False))
+        yield Column.of_numbers(rows, _numbers_of(array))
     elif array.null_count == len(array):
         yield Column.empty(rows)
     else:
         raise cannot_hold(rows, 0, array.type)
 
 
-def pieces_of(strings: Any) -> Pieces:
+def _validity(array: Any) -> Array:
+    """Unpacking the bitmap ourselves is several times as fast as pyarrow's functions."""
+    if (bitmap := array.buffers()[0]) is None:
+        return np.zeros(len(array), bool)  # it has nulls and no bitmap, as the null type does
+    first, skipped = divmod(array.offset, 8)
+    bits = np.unpackbits(read_only(bitmap)[first:], count=skipped + len(array), bitorder="little")
+    return bits[skipped:].view(bool)
+
+
+def _numbers_of(array: Any) -> Array:
+    """Return the numbers that are not null."""
+    slots = pa.Array.from_buffers(
+        array.type, len(array), [None, array.buffers()[1]], 0, array.offset
+    )
+    numbers: Array = slots.to_numpy(zero_copy_only=False)
+    return numbers[_validity(array)] if array.null_count else numbers
+
+
+def _pieces_of(strings: Any) -> Pieces:
     """View an array of the type `large_binary`, which has no nulls."""
     if not len(strings):
         return Pieces.of([])

@@ -6,8 +6,18 @@ Piece i of `data` is `data[bounds[i] : bounds[i + 1]]`. The caller makes `out` l
 from __future__ import annotations
 
 from recordfeed_engine.core.native.crc import masked_crc
-from recordfeed_engine.core.native.intrinsics import copy, shift_right, store8, store32, store64
+from recordfeed_engine.core.native.intrinsics import (
+    bit_length,
+    copy,
+    shift_right,
+    store8,
+    store32,
+    store64,
+)
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel
+
+# Every message in an Example keeps its contents in the length-delimited fields 1 and 2.
+FIRST, SECOND = 0x0A, 0x12
 
 
 @inline
@@ -47,13 +57,66 @@ def write_fields(
         out_bounds[piece + 1] = at
 
 
+@inline
+def _field_size(size: int) -> int:
+    """With its one byte of tag, and its length."""
+    return 1 + (bit_length(size | 1) + 6) // 7 + size
+
+
+@inline
+def _start_field(out: MutableBytes, at: int, tag: int, size: int) -> int:
+    store8(out, at, tag)
+    return _put_varint(out, at + 1, size)
+
+
+@inline
+def _nested_sizes(size: int, key_size: int, kind: int) -> tuple[int, int, int]:
+    """Return the sizes of the list, the Feature and the map entry around `size` bytes of values.
+
+    Numbers are packed into one field of the list. Strings are each a field already.
+    """
+    values = _field_size(size) if size and kind != FIRST else size
+    feature = _field_size(values) if kind else 0
+    return values, feature, _field_size(key_size) + _field_size(feature)
+
+
 @kernel
-def scatter(data: Bytes, bounds: Ints, out: MutableBytes, places: Ints) -> None:
-    """Copy piece i to `places[i]` in `out`, and move that place past it."""
-    for piece in range(len(bounds) - 1):
-        size = bounds[piece + 1] - bounds[piece]
-        copy(out, places[piece], data, bounds[piece], size)
-        places[piece] += size
+def add_entry_sizes(bounds: Ints, present: Bytes, key: Bytes, kind: int, sizes: Ints) -> None:
+    """Add to each row's size what `write_entries` will write for it."""
+    for row in range(len(present)):
+        if present[row]:
+            _, _, entry = _nested_sizes(bounds[row + 1] - bounds[row], len(key), kind)
+            sizes[row] += _field_size(entry)
+
+
+@kernel
+def write_entries(
+    data: Bytes,
+    bounds: Ints,
+    present: Bytes,
+    key: Bytes,
+    kind: int,
+    out: MutableBytes,
+    places: Ints,
+) -> None:
+    """Write each row's entry in the map of features at its place, and move that place past it.
+
+    Piece i is row i's values. `kind` is the tag of their list in a Feature, or 0 if it has none.
+    """
+    for row in range(len(present)):
+        if present[row]:
+            size = bounds[row + 1] - bounds[row]
+            values, feature, entry = _nested_sizes(size, len(key), kind)
+            at = _start_field(out, places[row], FIRST, entry)
+            at = _start_field(out, at, FIRST, len(key))
+            copy(out, at, key, 0, len(key))
+            at = _start_field(out, at + len(key), SECOND, feature)
+            if kind:
+                at = _start_field(out, at, kind, values)
+            if values > size:
+                at = _start_field(out, at, FIRST, size)
+            copy(out, at, data, bounds[row], size)
+            places[row] = at + size
 
 
 @kernel

@@ -33,17 +33,6 @@ class Pieces:
         kernels.write_varints(values, splits, out, bounds := np.empty(len(splits), np.int64))
         return cls(read_only(out), bounds)
 
-    @classmethod
-    def side_by_side(cls, columns: Sequence["Pieces"], count: int) -> Self:
-        """Piece i is every column's piece i, end to end."""
-        bounds = np.zeros(count + 1, np.int64)
-        for column in columns:
-            bounds += column.bounds - column.bounds[0]
-        out, places = np.empty(bounds[-1], np.uint8), bounds.copy()
-        for column in columns:
-            kernels.scatter(column.data, column.bounds, out, places)
-        return cls(read_only(out), bounds)
-
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
