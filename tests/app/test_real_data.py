@@ -14,6 +14,7 @@ from tests.support.http import safetensors_messages
 SETS = """agents-events baskerville-mm10 gdmix-grouped lingvo-wmt-tokens magenta-notesequences
     ml4ir-ranking node-example octo-bridge-tfds ranking-elwc scio-iris tfx-mnist tfx-penguins
     tfx-sequence tfx-taxi tfx-taxi-transformed ydf-toy""".split()  # noqa: SIM905
+ALLOW = ["missing_shards", "mixed_splits"]  # the sets are excerpts, with all their splits
 
 
 def ragged_specs(entry):
@@ -34,7 +35,7 @@ def test_every_set_is_listed(manifest):
 @pytest.mark.parametrize("name", SETS)
 def test_records_of_a_whole_folder(real_server, manifest, name, transport):
     client, entry = recordfeed.Client(real_server.url), manifest[name]
-    stream = client.stream(name, batch_size=500, num_epochs=1, transport=transport)
+    stream = client.stream(name, batch_size=500, num_epochs=1, transport=transport, allow=ALLOW)
     digests = sorted(hashlib.sha256(r).digest() for batch in stream for r in batch["records"])
     assert hashlib.sha256(b"".join(digests)).hexdigest() == entry["records_sha256"]
     listing = client.files(entry["file_pattern"], count=True)
@@ -46,7 +47,8 @@ def test_features_as_the_client_and_the_stock_library_read_them(
     real_server, manifest, name, tmp_path
 ):
     entry = manifest[name]
-    options = {"batch_size": 700, "num_epochs": 1, "shuffle": False, **ragged_specs(entry)}
+    options = {"batch_size": 700, "num_epochs": 1, "shuffle": False, "allow": ALLOW}
+    options |= ragged_specs(entry)
     options |= {"file_pattern": entry["file_pattern"], "compression_type": entry["compression"]}
     batches = list(recordfeed.Client(real_server.url).stream(**options))
     features = entry.get("features", {}) | entry.get("sequence_features", {})

@@ -12,7 +12,6 @@ import pytest
 import recordfeed
 from benchmarks.network import Proxy
 from benchmarks.seaweed import Seaweed
-from recordfeed_engine.files.reading.items import HEAD_BYTES
 from tests.support import engine
 from tests.support.http import Server, eventually
 from tests.support.network import isolated, require
@@ -79,7 +78,15 @@ def ids_of(batches):
 def check_manifest(s3, manifest):
     def check(entry):
         client = recordfeed.Client(s3.url, retry_seconds=0)
-        stream = client.stream("real/" + entry["file_pattern"], num_epochs=1, batch_size=500)
+        stream = client.stream(
+            "real/" + entry["file_pattern"],
+            num_epochs=1,
+            batch_size=500,
+            allow=[
+                "missing_shards",
+                "mixed_splits",
+            ],  # the sets are excerpts, with all their splits
+        )
         digests = [hashlib.sha256(each).digest() for batch in stream for each in batch["records"]]
         assert hashlib.sha256(b"".join(sorted(digests))).hexdigest() == entry["records_sha256"]
 
@@ -163,7 +170,7 @@ def test_a_paused_consumer_holds_no_request_open(large, proxy, s3):
     ranges = re.findall(rb"range: bytes=(\d+)-(\d+)", b"".join(proxy.requests).lower())
     sizes = [int(last) + 1 - int(start) for start, last in ranges]
     assert max(sizes) <= 2 << 20
-    assert sum(sizes) == HEAD_BYTES + len(large)  # a look at the codec, and then each byte once
+    assert 0 < sum(sizes) - len(large) < 200_000  # a look at the first records, then each byte once
 
 
 @pytest.mark.parametrize("change", ["replace", "replace during a cut", "delete"])
