@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from recordfeed._errors import Warning
 
@@ -11,9 +14,14 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _log = logging.getLogger("recordfeed")
 
 
+def allowed_codes(options: Mapping[str, Any]) -> set[str]:
+    """Return the first entries of a stream's `warned`: what it allows gives no warning."""
+    return set(re.findall(r"\w+", str(options.get("allow") or "")))
+
+
 def warn_once(warning: Warning, warned: set[str]) -> None:
     """The server repeats its warnings in each response. They point at the user's own line."""
-    if str(warning) in warned:
+    if str(warning) in warned or warning.code in warned:
         return
     warned.add(str(warning))
     frame, level = sys._getframe(), 1

@@ -20,6 +20,7 @@ import torch._dynamo
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, ParallelismConfig
+from accelerate.state import AcceleratorState
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
@@ -234,6 +235,10 @@ def split_the_model():
         strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
         lightning_trainer(strategy=strategy).validate(module := Module(), loader, verbose=False)
         seen[name] = module.ids
+
+    dataset = records(49, transform=labelled, **given)
+    seen["trainer, told"] = hf_trainer(Regression()).predict(dataset).predictions.tolist()
+    AcceleratorState._reset_state()
 
     # accelerate builds its mesh on CPUs too, but then insists on accelerators.
     with patch.object(Accelerator, "multi_device", True):

@@ -88,6 +88,10 @@ def test_a_replicas_ranks_get_the_same_batches(jobs, how):
     assert sorted(n for batch in first + second for n in batch) == list(range(44))
 
 
+def test_the_trainer_counts_a_replicas_records_once(jobs):
+    assert jobs.seen(4, "trainer, told") == [[2 * n for n in jobs.order[49]]] * 4
+
+
 def test_a_mesh_that_no_framework_explains_is_refused(jobs):
     assert all("data-parallel rank and world_size" in error for error in jobs.seen(4, "own mesh"))
 

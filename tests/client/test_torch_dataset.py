@@ -336,6 +336,14 @@ def test_new_workers_wait_for_a_server_that_is_restarting(client, server, option
         restart.join()
 
 
+@pytest.mark.filterwarnings("error::recordfeed.Warning")
+def test_what_is_allowed_gives_no_warning_from_inference_or_counting(client, folder):
+    write_records(folder / "part-00000-of-00002", [example(id=[1])])
+    options = {"features": "auto", "num_epochs": 1, "allow": ["missing_shards"]}
+    for batches in (client.stream(folder.name, **options), Dataset(client, folder.name, **options)):
+        assert len(batches) == len(seen(batches)) == 1
+
+
 def test_what_is_refused(client, options):
     with pytest.raises(recordfeed.Error, match="step_stride itself"):
         Dataset(client, step_stride=2, **options)

@@ -14,6 +14,7 @@ from recordfeed._core.steps import Plan
 from recordfeed._core.transports import check_transport
 from recordfeed._core.wire_json import plain_option
 from recordfeed._errors import Error
+from recordfeed._notices import allowed_codes
 from recordfeed._ranks import Place, with_ranks
 
 STATE_VERSION = 1
@@ -51,7 +52,7 @@ class Position:
         self._edition = ""
         self._delivered = 0
         self._just_loaded = False
-        self._warned: set[str] = set()
+        self._warned = allowed_codes(options)
         self.end: dict[str, Any] | None = None
         """Of the last finished pass: `reason`, and the counts of its last response."""
 

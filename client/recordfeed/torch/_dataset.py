@@ -15,6 +15,7 @@ from recordfeed._core.calls import Pattern, with_pattern
 from recordfeed._core.wire_json import given_options, plain_option
 from recordfeed._errors import Error
 from recordfeed._link import complete
+from recordfeed._notices import allowed_codes
 from recordfeed._ranks import Place, with_ranks
 from recordfeed.torch import _accelerate, _lightning
 from recordfeed.torch._ranks import find_place
@@ -68,7 +69,7 @@ class Dataset(IterableDataset[Any]):
         self._options = options
         self._transform = transform
         self._starts = Starts(options)
-        self._warned: set[str] = set()
+        self._warned = allowed_codes(options)
         self._inherited_launch: _Launch | None = None
         self._was_iterator_saved = False
         _DATASETS.add(self)

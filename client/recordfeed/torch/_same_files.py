@@ -65,7 +65,10 @@ def _digest(data: bytes) -> str:
 
 
 def _own_store() -> Any:
-    store = dist.group.WORLD.get_group_store()
+    if hasattr(dist.group.WORLD, "get_group_store"):
+        store = dist.group.WORLD.get_group_store()
+    else:  # torch 2.6 has no public way
+        store = dist.distributed_c10d._get_default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return store

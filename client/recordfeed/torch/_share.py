@@ -118,6 +118,9 @@ def _leaves_remainder_open(options: Mapping[str, Any]) -> bool:
     """Whether the options say nothing of a short last step, and batches have a fixed size."""
     if any(name in options for name in ("pad_remainder", "even_remainder", "batch_by_length")):
         return False
+    is_snapshot = "snapshot" in options or "snapshot_path" in options
+    if is_snapshot and plain_option(options, "batched", True):  # it may hold whole batches
+        return False
     return not plain_option(options, "drop_remainder", False)
 
 
