@@ -1,11 +1,8 @@
 """From a request's options to everything that running its stream takes."""
 
 import hashlib
-import math
 import socket
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,9 +14,7 @@ from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.catalog.background import Progress
 from recordfeed_engine.catalog.catalog import Catalog, for_each_source
 from recordfeed_engine.catalog.choice import Choice, parts_of
-from recordfeed_engine.catalog.listings import Listed, Member
-from recordfeed_engine.catalog.survey.inference import Survey
-from recordfeed_engine.catalog.survey.sampling import SMALL_SAMPLE_BYTES
+from recordfeed_engine.catalog.listings import Listed
 from recordfeed_engine.catalog.witness import FILES_ALONE, FILES_IN_A_MIX
 from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument
 from recordfeed_engine.core.native.jit import Ints, Table
@@ -44,10 +39,11 @@ from recordfeed_engine.order.mix import Ingredient, Mix
 from recordfeed_engine.order.steps import Schedule
 from recordfeed_engine.stream import cursor_1
 from recordfeed_engine.stream.checks import check_sources
+from recordfeed_engine.stream.choosing import choose_files, member_of, selectors_for
 from recordfeed_engine.stream.contents import Contents, check_added_names, contents_of
 from recordfeed_engine.stream.extras import Extras
 from recordfeed_engine.stream.feed import FeedPlan
-from recordfeed_engine.stream.orders import Chosen, empty_source, plan_sources
+from recordfeed_engine.stream.orders import Chosen, plan_sources
 from recordfeed_engine.stream.packing import Packer
 
 OpenSnapshot = Callable[[StreamOptions], Awaitable[Snapshot]]
@@ -140,10 +136,10 @@ async def _find_and_plan(
         return await _plan(options, found, cursor, catalog, doubts, progress)
 
     each_source = options.each_source()
-    member = _member(options, each_source)
+    member = member_of(options, each_source)
     listed = await catalog.listings.get(member, partial(catalog.list_each, each_source))
     try:
-        chosen = await _chosen(options, each_source, listed, catalog, doubts)
+        chosen = await choose_files(options, each_source, listed, catalog, doubts)
         if cursor and (version == 1 or cursor_1.MIGRATED in cursor.settings):
             chosen[0] = await cursor_1.migrate(chosen[0], cursor, catalog, doubts)
         contents = await _contents(options, chosen, cursor, catalog, doubts)
@@ -176,7 +172,7 @@ async def _plan(
     chosen, contents, compute = found.chosen, found.contents, catalog.resources.compute
     check_added_names(options, contents.parser)
     edition = _edition(options, [own.shard for own in chosen])
-    selectors = await _selectors(chosen, contents, catalog, doubts)
+    selectors = await selectors_for(chosen, contents, catalog, doubts)
     witnesses = {} if options.is_snapshot else await _witnesses(chosen, catalog)
 
     settings, by_source = _settings(options, chosen, contents, selectors)
@@ -220,44 +216,6 @@ async def _plan(
     )
 
 
-def _member(options: StreamOptions, each_source: Mapping[str | None, StreamOptions]) -> Member:
-    sizes = options.world_size, options.step_stride, options.num_shards
-    origins = tuple((name, own.origin) for name, own in each_source.items())
-    place = options.rank, options.step_offset, options.shard_index
-    job = origins, sizes, options.start_epoch
-    return Member(job, math.prod(sizes), place, is_resuming=bool(options.cursor))
-
-
-async def _chosen(
-    options: StreamOptions,
-    each_source: Mapping[str | None, StreamOptions],
-    listed: Listed,
-    catalog: Catalog,
-    doubts: Doubts,
-) -> list[Chosen]:
-    """Return each source with its share of the files, unless those do not look as if meant."""
-    if listed.lacks_new_files:
-        message = "files have arrived since the other ranks began this pass, and are left out of it"
-        doubts.warn("old_listing", message)
-    numbers = {name: number for number, name in enumerate(each_source)}
-
-    async def choose(name: str | None) -> Chosen:
-        own, source = each_source[name], listed.sources[name]
-        weight = options.sources[name].weight if options.sources and name is not None else 1
-        for warning in source.warnings:
-            if warning.get("needs_allow") and weight:
-                doubts.refuse(warning["code"], warning["message"], option="file_pattern")
-            else:
-                doubts.warn(warning["code"], warning["message"])
-        shard = await catalog.shard(source, own.shard_index, own.num_shards)
-        if name is not None and not shard.total_bytes:
-            raise empty_source()
-        choice = Choice(source, own.split, own.where, options.keys_of(name))
-        return Chosen(numbers[name], name, own, choice, shard, weight)
-
-    return list((await for_each_source(each_source, choose)).values())
-
-
 async def _snapshot(
     options: StreamOptions, snapshot: Snapshot, catalog: Catalog
 ) -> tuple[Chosen, Contents]:
@@ -296,46 +254,6 @@ async def _contents(
     return await catalog.resources.compute.run(
         contents_of, options, columns, stored, resumed, doubts
     )
-
-
-async def _selectors(
-    chosen: Sequence[Chosen], contents: Contents, catalog: Catalog, doubts: Doubts
-) -> dict[str | None, Selector | None]:
-    """Return what chooses and measures each source's records.
-
-    A paused source has a selector too, if it can, since a cursor holds what its `where` assumes.
-    """
-    by_name = {own.name: own for own in chosen}
-    # The stream's own `where` may name what only some of the sources that inherit it have.
-    heirs = Counter(id(own.choice.where) for own in chosen if own.choice.where)
-    inheriting = {own.name: own.choice for own in chosen if heirs[id(own.choice.where)] > 1}
-    surveys = await for_each_source(
-        inheriting, lambda name: catalog.survey(inheriting[name].source, SMALL_SAMPLE_BYTES)
-    )
-    renamed = (survey.renamed(inheriting[name].keys) for name, survey in surveys.items())
-    unalike = await catalog.resources.compute.run(_one_of_each_kind, renamed)
-
-    async def selector(name: str | None) -> Selector | None:
-        own = by_name[name]
-        others = None if name is None else unalike if name in inheriting else []
-        where, source = own.choice.where, own.choice.source
-        with nullcontext() if own.weight else suppress(InvalidArgument):
-            lengths = contents.lengths and contents.lengths.for_source(own.choice.keys)
-            return await catalog.selector(
-                where, lengths, source, doubts, contents.columns, others, own.choice.keys
-            )
-        return None
-
-    return await for_each_source(by_name, selector)
-
-
-def _one_of_each_kind(surveys: Iterable[Survey]) -> list[Survey]:
-    """Return the first survey that has each set of keys and types."""
-    kinds: dict[str, Survey] = {}
-    for survey in surveys:
-        types = survey.stored_types().items()
-        kinds.setdefault(ascii([(key, dtype and dtype.name) for key, dtype in types]), survey)
-    return list(kinds.values())
 
 
 async def _witnesses(chosen: Sequence[Chosen], catalog: Catalog) -> dict[str | None, bytes]:

@@ -43,6 +43,7 @@ def test_auto_streams_every_value_of_an_epoch(real_server, manifest):
     client = recordfeed.Client(real_server.url)
     for entry in sets_of(manifest, examples=True):
         options = {"features": "auto", "num_epochs": 1, "batch_size": 500}
+        options["allow"] = ["missing_shards", "mixed_splits"]  # the sets are excerpts
         with client.stream(entry["file_pattern"], **options) as stream:
             batches = list(stream)
         assert sum(batch.size for batch in batches) == entry["records"]
