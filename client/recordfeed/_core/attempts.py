@@ -66,8 +66,14 @@ class Attempts:
             raise error_of(url, head, (yield ReadRest()))
         return head
 
-    def call(self, method: str, path: str, body: Any = None) -> Plan[dict[str, Any]]:
-        """One JSON exchange, tried again while the server is unavailable."""
+    def call(
+        self, method: str, path: str, body: Any = None, warn: bool = True
+    ) -> Plan[dict[str, Any]]:
+        """One JSON exchange, tried again while the server is unavailable.
+
+        A call that is made for a stream does not `warn`. The stream itself will, unless its option
+        `allow` says that the data is meant to be so.
+        """
         while True:
             try:
                 yield from self.request(method, path, body)
@@ -81,7 +87,8 @@ class Attempts:
             answer = dict(json.loads(text or b"{}"))
         except (ValueError, TypeError):
             raise Error(f"{self.server.url} did not answer as recordfeed does") from None
-        yield from warnings_of(answer.get("warnings") or ())
+        if warn:
+            yield from warnings_of(answer.get("warnings") or ())
         return answer
 
     def succeeded(self) -> Plan[None]:

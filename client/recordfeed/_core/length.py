@@ -25,7 +25,7 @@ def count_batches(attempts: Attempts, options: Mapping[str, Any]) -> Plan[int]:
     request = given_options(options, _CHOOSING + _SNAPSHOT) | {"count": True}
     if "rows(" in str(options.get("where")):  # a feature's spec says how wide its rows are
         request |= given_options(options, ("features", "sequence_features"))
-    listing = yield from attempts.call("POST", "/v1/files", request)
+    listing = yield from attempts.call("POST", "/v1/files", request, warn=False)
     batch_size = 1 if listing.get("batched") else number("batch_size", 32)
     shard = listing["files"][number("shard_index", 0) :: max(number("num_shards", 1), 1)]
     step_size = max(batch_size * number("world_size", 1), 1)

@@ -39,7 +39,7 @@ def infer(
 ) -> Plan[dict[str, Any]]:
     """A feature that was inferred before keeps its spec."""
     request = given_options(options, _ORIGINS + _READING + _SECTIONS)
-    schema = yield from attempts.call("POST", "/v1/schema", request)
+    schema = yield from attempts.call("POST", "/v1/schema", request, warn=False)
     kept = {section: (saved or {}).get(section) or {} for section in _SECTIONS}
     return {
         section: {name: kept[section].get(name, spec) for name, spec in schema[section].items()}

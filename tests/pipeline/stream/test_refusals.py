@@ -99,6 +99,13 @@ def test_sound_or_named_files_are_not_refused(tmp_path, names, pattern, warned):
     assert codes(stream(tmp_path, file_pattern=pattern)[0]) == warned
 
 
+@pytest.mark.filterwarnings("error::recordfeed.Warning")
+def test_what_is_allowed_gives_no_warning_through_the_clients_inference_or_length(client, folder):
+    write(folder, "a-0-of-2")
+    allowed = client.stream(folder.name, features="auto", num_epochs=1, allow=["missing_shards"])
+    assert len(allowed) == len(list(allowed)) == 1
+
+
 def test_the_warning_about_train_and_validation_names_both(tmp_path):
     write(tmp_path, "train-0 validation-0")
     [warning] = stream(tmp_path)[0][0]["warnings"]
