@@ -7,7 +7,11 @@ T = TypeVar("T")
 
 
 def marking_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
-    """Each item, and whether it is the last: a loop that counts steps asks for no more."""
+    """Yield each item, and whether it is the last.
+
+    A loop that counts its steps never asks for the item after the last, so that is too late to
+    learn of the end. An error is raised only after the items that came before it.
+    """
     held: list[T] = []
     try:
         for item in items:

@@ -31,11 +31,11 @@ class Prefetcher:
         threading.Thread(target=self._run, args=(plan,), name="recordfeed", daemon=True).start()
 
     def get(self) -> Event | _End:
-        """A batch or a warning, or at last the fields of the end message."""
+        """Return the next batch or warning or, after the last, the fields of the end message."""
         item = self._items.get()
         self._room.put(None)
         if isinstance(item, _Failure):
-            raise item.errors.pop()  # kept in this frame, it would be in a cycle with the batch
+            raise item.errors.pop()  # a variable for it would make a cycle that holds batches
         return item
 
     def close(self) -> None:
@@ -48,7 +48,7 @@ class Prefetcher:
         try:
             self._items.put(self._receive(plan))
         except BaseException as failure:
-            # Its frames refer to the queue, and the cycle would keep the unread batches.
+            # The traceback refers to the queue, and that cycle would keep the unread batches alive.
             traceback.clear_frames(failure.__traceback__)
             self._items.put(_Failure(interrupted() if self._is_closed else failure))
 

@@ -14,6 +14,7 @@ _UNCOUNTABLE = ("sources", "pack", "batch_by_length")
 
 
 def count_batches(attempts: Attempts, options: Mapping[str, Any]) -> Plan[int]:
+    """Return this rank's batches in one pass, or raise TypeError, as `len` expects, if unknown."""
     number = partial(plain_option, options)
     epochs, limit = number("num_epochs", 0), number("max_batches", 0)
     if not epochs and limit:

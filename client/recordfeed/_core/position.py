@@ -23,7 +23,10 @@ _END_COUNTS = ("skipped", "dropped", "too_long", "truncated")
 
 
 class Position:
-    """All of a stream but its connection."""
+    """The part of a stream that needs no connection, shared by the blocking and async streams.
+
+    A pass is one loop over the stream: `num_epochs` epochs, or `max_batches` batches.
+    """
 
     _find_place: ClassVar[Callable[[], Place] | None] = None
     """Gives the default `rank` and `world_size`. Importing `recordfeed.jax` sets it."""
@@ -54,7 +57,7 @@ class Position:
         self._just_loaded = False
         self._warned = allowed_codes(options)
         self.end: dict[str, Any] | None = None
-        """Of the last finished pass: `reason`, and the counts of its last response."""
+        """How the last pass ended: its `reason`, and the counts of its last response."""
 
     def __bool__(self) -> bool:
         return True
@@ -110,6 +113,7 @@ class Position:
         return count_batches(self._attempts(), self._ranked_options())
 
     def _settled_options(self) -> Plan[dict[str, Any]]:
+        """Return the options to send, inferring the feature specs first if that is still needed."""
         options = self._ranked_options()
         if request := specs.request_of(options):
             if not specs.answers(self._specs, self._inferred_for, request):
@@ -129,6 +133,7 @@ class Position:
         return receive_pass(attempts or self._attempts(), self._transport, rest)
 
     def _pass_by(self, batch: Batch) -> None:
+        """Move the position to just after this batch, which the loop is about to receive."""
         self._cursor, self._edition = batch.cursor, batch._edition
         self._delivered += 1
 

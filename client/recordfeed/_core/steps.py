@@ -1,4 +1,9 @@
-"""What a plan can ask of a link. A connection that fails is thrown into the plan as an OSError."""
+"""The requests for I/O that the client's core can make.
+
+The core does no I/O itself. A plan is a generator that yields these steps, and a link, blocking or
+async, carries out each one and sends the answer back. When a connection fails, the link throws an
+OSError into the plan.
+"""
 
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -51,7 +56,7 @@ class Progress(NamedTuple):
 
 
 Event: TypeAlias = Batch | Warning
-"""For the user's code."""
+"""What a plan yields for the user's code, which the link passes on."""
 
 Step: TypeAlias = Request | Read | ReadRest | Write | Pause | Progress | Event
 
