@@ -95,5 +95,5 @@ def _methods_for(request: Request) -> list[str]:
         method
         for method in ("GET", "HEAD", "POST", "DELETE")
         for route in request.app.routes
-        if route.matches(request.scope | {"method": method})[0] is Match.FULL
+        if route.matches({**request.scope, "method": method})[0] is Match.FULL
     ]

@@ -1,5 +1,6 @@
 """Fills the kernel cache ahead of need. Run this module to do so at build time."""
 
+import gc
 import logging
 import os
 import sys
@@ -56,6 +57,7 @@ async def _run_helper() -> None:
 def _fill_cache() -> None:
     logging.disable(logging.WARNING)  # the parent has said that it is compiling
     parent, kernels = os.getppid(), kernel_cache.all_kernels()
+    gc.freeze()  # the compiler sets off many collections, which need not walk all the modules
     first = [each for module in _FIRST_MODULES for each in kernels if each.module == module]
     for kernel in first + kernels:
         if os.getppid() != parent:

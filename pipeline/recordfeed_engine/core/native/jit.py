@@ -60,9 +60,20 @@ def _called_by_python(function: Function, options: dict[str, Any]) -> Function:
 
 def inline(function: Function) -> Function:
     """Compile a function that only kernels call, into each of them."""
-    return cast(Function, numba.njit(forceinline=True, **_INNER_OPTIONS)(function))
+    return _called_by_kernels(function, _INNER_OPTIONS | {"forceinline": True})
 
 
 def outline(function: Function) -> Function:
     """The same for a function that is too large to repeat."""
-    return cast(Function, numba.njit(**_INNER_OPTIONS)(function))
+    return _called_by_kernels(function, _INNER_OPTIONS)
+
+
+def _called_by_kernels(function: Function, options: dict[str, Any]) -> Function:
+    compiled = numba.njit(**options)(function)
+    # Numba would compile the function again for each constant that it is called with. LLVM folds
+    # those constants anyway, once it has inlined the call.
+    template_for = compiled.get_call_template
+    compiled.get_call_template = lambda arguments, keywords: template_for(
+        tuple(map(types.unliteral, arguments)), keywords
+    )
+    return cast(Function, compiled)
