@@ -67,7 +67,7 @@ def test_a_read_that_hangs_counts_as_storage_while_it_lasts(local, monkeypatch):
         return await read(*arguments)
 
     monkeypatch.setattr(storage, "read", hanging_read)
-    monkeypatch.setattr(storage, "read_if_cached", lambda *_: None)
+    monkeypatch.setattr(storage, "is_local", False)
     with held_up_until(released, local.url):
         wait_until_blamed(local.url, "storage")
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from contextlib import closing
 
 from recordfeed_engine.core.limits import Limits
@@ -41,13 +42,14 @@ def ids_of(batches):
 
 def add_jitter(engine, seed=0):
     storage, delays = engine.catalog.storage, random.Random(seed)
-    read, read_if_cached = storage.read, storage.read_if_cached
+    read, read_blocking = storage.read, storage.read_blocking
 
     async def slow_read(*arguments):
         await asyncio.sleep(delays.choice([0, 0, 0.002]))
         return await read(*arguments)
 
-    def sometimes_cached(*arguments):
-        return read_if_cached(*arguments) if delays.random() < 0.7 else None
+    def slow_read_blocking(*arguments):
+        time.sleep(delays.choice([0, 0, 0.001]))
+        return read_blocking(*arguments)
 
-    storage.read, storage.read_if_cached = slow_read, sometimes_cached
+    storage.read, storage.read_blocking = slow_read, slow_read_blocking

@@ -6,17 +6,24 @@ from collections import deque
 from recordfeed_engine.core.errors import ResourceExhausted
 from recordfeed_engine.core.limits import MIB, Limits
 
+_LOOK_AHEADS_IN_FREE_MEMORY = 96
+
 
 class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
         self.peak = 0  # since whoever watches it last lowered it
+        self.releases = 0  # how often memory has been given back, for those who wait for some
         self.lock = threading.Lock()
 
     @property
     def free(self) -> int:
         return self.limit - self.reserved
+
+    def look_ahead(self, wanted: int) -> int:
+        """How far a stage may work ahead, in bytes. No order depends on it, so it gives way."""
+        return max(min(wanted, self.free // _LOOK_AHEADS_IN_FREE_MEMORY), 0)
 
 
 class Allowance:
@@ -70,6 +77,7 @@ class Allowance:
         with self._budget.lock:
             self._closed = True
             self._budget.reserved -= self.reserved
+            self._budget.releases += 1
             self.reserved = 0
             self._claims.clear()
 
@@ -83,6 +91,7 @@ class Allowance:
         if growth > 0 and budget.reserved + growth > budget.limit + self._overdraft:
             raise self._refusal(needed)
         budget.reserved += growth
+        budget.releases += growth < 0
         budget.peak = max(budget.peak, budget.reserved)
         self.reserved = needed
         self.claimed += size
@@ -133,8 +142,12 @@ class Meter:
         """Against memory alone."""
         self.total += size
         if self.total > self._claimed:
-            self._claimed = self.total + (1 << 18)  # so that small steps seldom take the lock
-            self._memory.claim(self, self._claimed)
+            self.claim(self.total + (1 << 18))  # so that small steps seldom take the lock
+
+    def claim(self, size: int) -> None:
+        """Set what it has claimed: ahead of the charges, or to what is left after them."""
+        self._memory.claim(self, size)
+        self._claimed = size
 
     def release(self) -> None:
-        self._memory.release(self)
+        self.claim(0)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from recordfeed_engine.core.native.foreign import address_of
-from recordfeed_engine.core.native.intrinsics import bytes_at, copy, prefetch
+from recordfeed_engine.core.native.intrinsics import bytes_at, copy, prefetch, wrapping_add
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, kernel
-from recordfeed_engine.order.draw_kernels import draw
+from recordfeed_engine.order.draw_kernels import draw, split_mix
 from recordfeed_engine.order.reference_kernels import (
     ADDRESS,
     COLUMNS,
+    FILE,
     NUMBER,
     OFFSET,
     SIZE,
@@ -22,7 +23,8 @@ ORDINAL, AT_OFFSET, AT_NUMBER, TABLE, COUNT, NEXT, FRAMING, LANE_HOLD, LANE_COLU
 # A slot is a reference, then these. ENTRY counts from 1, and is 0 while the slot is empty.
 ENTRY, HOLD, SLOT_COLUMNS = range(COLUMNS, COLUMNS + 3)
 # The counters that a call continues from.
-LANE, TURN_LEFT, ENTERED, COUNTERS = range(4)
+# CHECKSUM adds up a hash of each record that enters.
+LANE, TURN_LEFT, ENTERED, CHECKSUM, COUNTERS = range(5)
 # Why a call returned.
 DONE, NEED_RECORDS, NEED_SLOTS = range(3)
 
@@ -40,10 +42,12 @@ def take_turns(
     counters: Ints,
     entry_limit: int,
     out: Table,
+    checksums: Ints,
 ) -> tuple[int, int]:
     """Move references from the lanes, in turn, through the buffer into `out`.
 
-    A `capacity` of 0 is no buffer. Returns why it stopped, and how many came out.
+    A `capacity` of 0 is no buffer. `checksums` gets CHECKSUM as it is after each that comes out.
+    Returns why it stopped, and how many came out.
     """
     given = 0
     while counters[ENTERED] < entry_limit and given < len(out):
@@ -69,6 +73,10 @@ def take_turns(
         lanes[lane, NEXT] += 1
         lanes[lane, AT_NUMBER] = target[row, NUMBER] + 1
         lanes[lane, AT_OFFSET] = target[row, OFFSET] + target[row, SIZE] + lanes[lane, FRAMING]
+        identity = split_mix(target[row, FILE] << 40, target[row, NUMBER])
+        counters[CHECKSUM] = wrapping_add(counters[CHECKSUM], identity)
+        if given:
+            checksums[given - 1] = counters[CHECKSUM]
         counters[ENTERED] += 1
         counters[TURN_LEFT] -= 1
         if not counters[TURN_LEFT]:
@@ -83,7 +91,7 @@ def find_held(slots: Table, first: int, is_swept: Bytes, rows: Ints) -> tuple[in
     count = size = 0
     for row in range(len(slots)):
         serial = slots[row, HOLD] - first
-        if 0 <= serial < len(is_swept) and is_swept[serial] and slots[row, ADDRESS]:
+        if 0 <= serial < len(is_swept) and is_swept[serial] and slots[row, ADDRESS] > 0:
             rows[count] = row
             count, size = count + 1, size + slots[row, SIZE]
     return count, size

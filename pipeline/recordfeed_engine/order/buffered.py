@@ -25,7 +25,6 @@ class BufferedOrder:
     end_epoch: int | None  # nothing is read ahead beyond it
     check_epoch: Callable[[int], None]
     shift_ratio: float = 0
-    may_skim: bool = False  # whether a replay can do with the headers of large records
 
     def first(self, epoch: int) -> Position:
         return Position(epoch)
@@ -38,19 +37,12 @@ class BufferedOrder:
 
     def epoch(self, start: Position, reader: Reader) -> Iterator[Event]:
         checkpoint = start.checkpoint or self.turns.first_checkpoint()
-        skim = self.may_skim and start.emitted > 0 and not start.passed_large_damage
         if not reader.has_begun:
-            yield reader.begin(self._plan(start.epoch, checkpoint), skim)
+            # A replay that is not told what was removed has to find the damage for itself.
+            must_find_damage = start.emitted > 0 and start.removals is None
+            yield reader.begin(self._plan(start.epoch, checkpoint), must_find_damage)
         files = Interleaving(self.source, self.turns, self.draws, start, reader)
-        yield from files.open_lanes()
-        if start.emitted:
-            yield from files.replay()
-        if skim:
-            # What enters the buffer from here on must be checked first.
-            yield reader.stop_skimming()
-            if not reader.has_begun:
-                yield reader.begin(self._plan(start.epoch, files.checkpoint()), skim=False)
-                yield from files.open_lanes()
+        yield from files.replay() if start.emitted else files.open_lanes()
         yield from files.through_buffer()
         yield from files.drain(self.check_epoch)
 

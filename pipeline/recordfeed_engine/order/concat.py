@@ -1,9 +1,8 @@
 """Rows made by joining records and cutting every so many tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,11 @@ from recordfeed_engine.order.group_kernels import (
     ROW_GIVEN,
     ROW_RECORD,
 )
-from recordfeed_engine.order.groups import Group, Grouped, passed_on
+from recordfeed_engine.order.group_notes import NoteTaker, notes_on
+from recordfeed_engine.order.groups import Group, Grouped
 from recordfeed_engine.order.reference_kernels import LENGTH
 from recordfeed_engine.order.references import new_references
+from recordfeed_engine.order.replay import Removals
 
 _MOST_PIECES_PER_RUN = 8192
 
@@ -31,14 +32,17 @@ class Concat(Group):
 
     def epoch(self, start: Grouped, reader: Reader) -> Iterator[Event]:
         cutter, resuming = _RowCutter(self.length, start), start.given > 0
+        taker = NoteTaker(resuming, start.notes, reader.replay)
         for event in self.inner.epoch(start.inner, reader):
             if not isinstance(event, Run) or not len(event):
-                yield passed_on(event, replaying=resuming)
+                yield taker.passed_on(event)
             else:
+                removals = taker.settle(event.references[:1])
                 if resuming and start.given >= event.references[0, LENGTH]:
                     raise misplaced()
                 resuming = False
-                yield from cutter.rows(event)
+                yield from cutter.rows(event, removals)
+        taker.finish()
         yield from cutter.padded_row(self.first(start.epoch + 1))
 
 
@@ -51,7 +55,8 @@ class _RowCutter:
         self._unfinished = new_references(0)  # the pieces of the row that is being filled
         self._holds: list[object] = []
 
-    def rows(self, records: Run) -> Iterator[Run]:
+    def rows(self, records: Run, removals: Removals) -> Iterator[Run]:
+        """`removals` are the faulty records that were left out just before these."""
         progress = self._progress
         progress[RECORD] = 0
         # An unfinished row still points into earlier runs.
@@ -67,7 +72,7 @@ class _RowCutter:
             splits = np.concatenate([[0], rows[:count, ROW_END]])
             self._unfinished = pieces[splits[-1] : progress[PIECES]]
             if count:
-                states = partial(_state_within, self._last, records.state_after, rows)
+                states = partial(_state_within, self._last, records, removals, rows)
                 self._last = states(count)
                 yield Run(pieces[: splits[-1]], splits, states, self._holds, records.epoch)
                 self._holds = [records.holds]
@@ -78,7 +83,13 @@ class _RowCutter:
             yield Run(self._unfinished, np.array([0, pieces]), states, self._holds, after.epoch - 1)
 
 
-def _state_within(before: Grouped, inner: Callable[[int], Any], rows: Table, given: int) -> Grouped:
+def _state_within(
+    before: Grouped, records: Run, removals: Removals, rows: Table, given: int
+) -> Grouped:
     if not given:
         return before
-    return Grouped(inner(rows.item(given - 1, ROW_RECORD)), rows.item(given - 1, ROW_GIVEN))
+    record, tokens = rows.item(given - 1, ROW_RECORD), rows.item(given - 1, ROW_GIVEN)
+    if not tokens:
+        return Grouped(records.state_after(record))
+    notes = notes_on(records.references[record : record + 1], () if record else removals)
+    return Grouped(records.state_after(record), tokens, notes)

@@ -17,7 +17,7 @@ class Epochs:
         [reader], state = readers, start
         while self.end_epoch is None or state.epoch < self.end_epoch:
             is_empty = state == self.order.first(state.epoch)
-            for event in self.order.epoch(state, reader):
+            for event in self._epoch(state, reader):
                 is_empty = is_empty and not (isinstance(event, Run) and len(event))
                 yield event
             if is_empty:
@@ -25,6 +25,17 @@ class Epochs:
                 return
             state = self.order.first(state.epoch + 1)
         yield End(state)
+
+    def _epoch(self, start: State, reader: Reader) -> Iterator[Event]:
+        """A replay that fails has given no unit yet, so it can begin again with another guess."""
+        while True:
+            try:
+                yield from self.order.epoch(start, reader)
+                return
+            except Error:
+                if not reader.replay.try_again():
+                    raise
+            yield reader.stop()
 
     def _end_of_nothing(self) -> End:
         if self.if_empty:

@@ -13,6 +13,7 @@ from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.files.reading.items import Place
 from recordfeed_engine.order.references import Fault, Found
+from recordfeed_engine.order.replay import Removal, Replay
 
 
 class State(Protocol):
@@ -51,6 +52,7 @@ class Skip(NamedTuple):
     error: Error
     source: int
     epoch: int
+    removal: Removal
     is_new: bool = True  # not if it was passed before the position that was resumed from
 
 
@@ -67,7 +69,7 @@ class End(NamedTuple):
 
 
 Event: TypeAlias = Run | Wait | Skip | TooLong
-Entries: TypeAlias = Iterator[Found | Fault | Wait]
+Entries: TypeAlias = Generator[Found | Fault | Wait, None, None]
 
 
 class Wanted(NamedTuple):
@@ -80,19 +82,20 @@ class Reader(Protocol):
     """Reads one source for one run of its order."""
 
     memory: Allowance
+    replay: Replay
     spare_bytes: int  # that the shuffle buffer may hold beyond its records, to copy fewer
 
     @property
     def has_begun(self) -> bool: ...
 
-    def begin(self, plan: Iterator[Wanted], skim: bool) -> Wait:
-        """Read these parts ahead. Skimmed records are unchecked."""
+    def begin(self, plan: Iterator[Wanted], check_payloads: bool) -> Wait:
+        """Read these parts ahead. Unless it is asked to, it may leave damage for jobs to find."""
 
-    def stop_skimming(self) -> Wait:
-        """If anything was skimmed, it gives up its plan, and has then not begun."""
+    def stop(self) -> Wait:
+        """Give up the plan. It has then not begun."""
 
     def take(self) -> Generator[Wait, None, Entries]:
-        """The plan's next part."""
+        """The plan's next part. Closing the generator ends the reading of it."""
 
 
 class Order(Protocol):

@@ -13,8 +13,9 @@ from recordfeed_engine.order import global_kernels
 from recordfeed_engine.order.draws import Draws
 from recordfeed_engine.order.events import Event, Reader, Run, Skip
 from recordfeed_engine.order.global_kernels import UNREADABLE
-from recordfeed_engine.order.reference_kernels import FILE, LENGTH, NUMBER
+from recordfeed_engine.order.reference_kernels import ADDRESS, DAMAGED, FILE, LENGTH, NUMBER
 from recordfeed_engine.order.references import new_references
+from recordfeed_engine.order.replay import Removal
 
 _RECORDS_PER_RUN = 4096
 _PLACES_PER_CALL = 1 << 18  # so that a `where` which chooses little holds no thread for long
@@ -64,13 +65,31 @@ class GlobalOrder:
             given, place = global_kernels.refer_to_permuted(
                 *index, key, self.source, epoch, place, stop, out, places
             )
-            sound = given - bool(given and out[given - 1, LENGTH] == UNREADABLE)
+            out, places, replay = out[:given], places[:given], reader.replay
+            if removed := replay.removed_numbers(0):  # they stay out, even if they are repaired
+                is_kept = ~np.isin(places, removed)
+                out, places = out[is_kept], places[is_kept]
+            sound = len(out) - bool(len(out) and out[-1, LENGTH] == UNREADABLE)
             states = partial(_state_within, before, places, records)
-            yield Run(out[:sound].copy() if sound < len(out) else out, None, states, None, epoch)
+            yield Run(
+                out[:sound] if sound == _RECORDS_PER_RUN else out[:sound].copy(),
+                None,
+                states,
+                None,
+                epoch,
+            )
             before = states(sound)
-            if sound < given:
+            if sound == len(out):
+                continue
+            if not replay.knows_removals:
                 error = self.fault_of(out.item(sound, FILE), out.item(sound, NUMBER))
-                yield Skip(error, self.source, epoch)
+                removal = Removal(place, 0, place, False)
+                yield Skip(error, self.source, epoch, removal, not replay.is_active)
+            elif replay.guess_chosen():  # it was sound when the cursor was saved
+                out[sound, [ADDRESS, LENGTH]] = DAMAGED, 1
+                states = partial(_state_within, before, places[sound:], records)
+                yield Run(out[sound:], None, states, None, epoch)
+                before = states(1)
 
 
 def _state_within(before: Permuted, places: Ints, records: int, given: int) -> Permuted:

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from recordfeed_engine.order.events import Event, Order, Skip
+from recordfeed_engine.order.events import Order
+from recordfeed_engine.order.group_notes import Notes
+
+# Begins a state's numbers if it has notes. 0.1.0 began with `given`, which is always less.
+_HAS_NOTES = 1 << 40
 
 
 class Grouped(NamedTuple):
@@ -12,13 +16,15 @@ class Grouped(NamedTuple):
     # which counts through the epoch, keys a window's shuffle.
     inner: Any
     given: int = 0  # of those, what is in earlier units: a record's tokens, or a window's units
+    notes: Notes | None = None  # on those records, unless none of them has been given
 
     @property
     def epoch(self) -> int:
         return int(self.inner.epoch)
 
     def numbers(self) -> list[int]:
-        return [self.given, *self.inner.numbers()]
+        notes = [_HAS_NOTES, *self.notes.numbers()] if self.notes else []
+        return [*notes, self.given, *self.inner.numbers()]
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,8 @@ class Group:
         return Grouped(self.inner.first(epoch))
 
     def restore(self, numbers: Sequence[int]) -> Grouped:
+        notes = None
+        if numbers[0] == _HAS_NOTES:
+            notes, numbers = Notes.read(numbers[1:])
         given, *inner = numbers
-        return Grouped(self.inner.restore(inner), given)
-
-
-def passed_on(event: Event, replaying: bool) -> Event:
-    """An inner order's event that holds no records."""
-    return event._replace(is_new=False) if replaying and isinstance(event, Skip) else event
+        return Grouped(self.inner.restore(inner), given, notes)

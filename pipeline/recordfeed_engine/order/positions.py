@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from recordfeed_engine.files.reading.items import Place
+from recordfeed_engine.order.replay import Removals, read_removals, removal_numbers
+
+_HAS_CHECKSUM = 2  # a position's third number, which 0.1.0 wrote as 0 or 1
 
 
 class Checkpoint(NamedTuple):
@@ -17,15 +20,19 @@ class Checkpoint(NamedTuple):
 
 
 class Position(NamedTuple):
-    """The first two fields say where; the others only make getting there cheap."""
+    """The first two fields say where. The others let a resume get there, cheaply and exactly."""
 
     epoch: int
     emitted: int = 0
     checkpoint: Checkpoint | None = None  # None is the epoch's start
-    passed_large_damage: bool = False  # which a replay that reads only headers would not see
+    # Of the records that have entered since the checkpoint. A cursor of 0.1.0 has neither.
+    checksum: int | None = None
+    removals: Removals = None
 
     def numbers(self) -> list[int]:
-        numbers = [self.epoch, self.emitted, int(self.passed_large_damage)]
+        numbers = [self.epoch, self.emitted, 0]
+        if self.checksum is not None:
+            numbers[2:] = _HAS_CHECKSUM, self.checksum, *removal_numbers(self.removals)
         if checkpoint := self.checkpoint:
             numbers += checkpoint[:4]
             for ordinal, place in checkpoint.lanes:
@@ -34,14 +41,17 @@ class Position(NamedTuple):
 
     @classmethod
     def of(cls, numbers: Sequence[int]) -> Self:
-        epoch, emitted, passed_large_damage, *rest = numbers
-        checkpoint = None
+        epoch, emitted, form = numbers[:3]
+        rest, checksum, removals, checkpoint = numbers[3:], None, None, None
+        if form == _HAS_CHECKSUM:
+            checksum, *rest = rest
+            removals, rest = read_removals(rest)
         if rest:
             entered, lane, turn_left, next_ordinal, *places = rest
             triples = zip(places[::3], places[1::3], places[2::3], strict=True)
             lanes = tuple((ordinal, Place(*place)) for ordinal, *place in triples)
             checkpoint = Checkpoint(entered, lane, turn_left, next_ordinal, lanes)
-        return cls(epoch, emitted, checkpoint, bool(passed_large_damage))
+        return cls(epoch, emitted, checkpoint, checksum, removals)
 
 
 class Turns(NamedTuple):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from recordfeed_engine.core.native.intrinsics import bytes_at, copy, load64, prefetch
+from recordfeed_engine.core.native.foreign import address_of
+from recordfeed_engine.core.native.intrinsics import bytes_at, copy, load64
 from recordfeed_engine.core.native.jit import (
     Ints,
     MutableBytes,
@@ -12,13 +13,13 @@ from recordfeed_engine.core.native.jit import (
     kernel,
 )
 
-# ADDRESS is where the record's SIZE bytes are held in memory, or 0 if they must be fetched from
-# its frame at OFFSET. It stands for LENGTH of its tokens, from FIRST on: all of them, as a
+# ADDRESS is where the record's SIZE bytes are held in memory, or 0 if its job must fetch them from
+# the frame at OFFSET. It stands for LENGTH of its tokens, from FIRST on: all of them, as a
 # selector has measured them, until a group cuts it into pieces.
 ADDRESS, SIZE, SOURCE, EPOCH, FILE, NUMBER, OFFSET, FIRST, LENGTH, COLUMNS = range(10)
 ROW_BYTES = 8 * COLUMNS
-
-_AHEAD, _PREFETCHED_BYTES = 6, 768
+DAMAGED = -1  # as an ADDRESS: the record only keeps its place, and its job reports it
+CHECKSUM_MASK = (1 << 28) - 1  # the bits of a replay's checksum that a cursor keeps
 
 
 @inline
@@ -49,17 +50,15 @@ def refer(bounds: Ints, head: int, tail: int, first: Ints, references: Table) ->
 
 
 @kernel
-def gather(references: Table, bounds: Ints, out: MutableBytes) -> None:
-    """Copy each record that is held to its place, and write `bounds` as `measure` does."""
-    bounds[0] = 0
+def move_together(references: Table, out: MutableBytes) -> None:
+    """Copy the records that are held end to end, and point their references at the copies."""
+    at = 0
     for row in range(len(references)):
-        bounds[row + 1] = bounds[row] + references[row, SIZE]
-        if row + _AHEAD < len(references) and references[row + _AHEAD, ADDRESS]:
-            soon = bytes_at(references[row + _AHEAD, ADDRESS], references[row + _AHEAD, SIZE])
-            prefetch(soon, 0, min(len(soon), _PREFETCHED_BYTES))
-        if references[row, ADDRESS]:
-            held = bytes_at(references[row, ADDRESS], references[row, SIZE])
-            copy(out, bounds[row], held, 0, len(held))
+        if references[row, ADDRESS] > 0:
+            size = references[row, SIZE]
+            copy(out, at, bytes_at(references[row, ADDRESS], size), 0, size)
+            references[row, ADDRESS] = address_of(out) + at
+            at += size
 
 
 @brief_kernel
@@ -71,22 +70,11 @@ def stored_bytes(references: Table) -> int:
     return total
 
 
-@kernel
+@brief_kernel
 def held_bytes(references: Table) -> int:
     """The same, of those that are in memory."""
     total = 0
     for row in range(len(references)):
-        total += (
-            references[row, SIZE] if references[row, ADDRESS] and not references[row, FIRST] else 0
-        )
+        if references[row, ADDRESS] > 0 and not references[row, FIRST]:
+            total += references[row, SIZE]
     return total
-
-
-@brief_kernel
-def measure(references: Table, bounds: Ints) -> int:
-    """Write where each record would start if all lay end to end. Returns how many are not held."""
-    absent = bounds[0] = 0
-    for row in range(len(references)):
-        bounds[row + 1] = bounds[row] + references[row, SIZE]
-        absent += not references[row, ADDRESS]
-    return absent

@@ -2,7 +2,7 @@
 
 A reference's address is valid while its `Hold` lives. That passes from a `Found` to the shuffle
 buffer, then to each `Run`, `Block` and job that refers to the record. A reference has no address
-if its record is large and local, if it comes from an index, or once its block is old.
+if its file is mapped, if it comes from an index, or once its block is old. Its job then fetches it.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.memory import Allowance, Hold
 from recordfeed_engine.core.native.jit import MutableBytes, Table
 from recordfeed_engine.order import reference_kernels
-from recordfeed_engine.order.reference_kernels import ADDRESS, COLUMNS
+from recordfeed_engine.order.reference_kernels import COLUMNS
 
 
 def new_references(count: int) -> Table:
@@ -26,7 +26,7 @@ class Found:
     """Chosen records of one file, in stored order."""
 
     references: Table
-    hold: Hold  # keeps their bytes at their addresses
+    hold: Hold | None  # keeps their bytes at their addresses, if they have any
     framing: int  # stored bytes around each record
     nbytes: int  # that were read to find them
 
@@ -36,8 +36,9 @@ class Fault:
     """A record that is damaged, or whose `where` value or length cannot be read."""
 
     error: Error
-    hidden_from_skimming: bool = False
-    is_fatal: bool = False  # whatever `on_error` is
+    number: int  # in its file
+    stand_in: Found | None  # can keep its place in an order, unless it is not known where it ends
+    loses_rest: bool = False
     nbytes: int = KIB
 
 
@@ -50,12 +51,7 @@ def claimed_bytes(size: int, memory: Allowance, more_bytes: int = 0) -> tuple[Ho
 
 
 def relocated(references: Table, memory: Allowance, more_bytes: int = 0) -> Hold:
-    """Copy held records end to end, and point their references there."""
-    rows = np.flatnonzero(references[:, ADDRESS])
-    held = references if len(rows) == len(references) else references[rows]
-    bounds = np.empty(len(held) + 1, np.int64)
-    reference_kernels.measure(held, bounds)
-    hold, data = claimed_bytes(int(bounds[-1]), memory, more_bytes)
-    reference_kernels.gather(held, bounds, data)
-    references[rows, ADDRESS] = data.ctypes.data + bounds[:-1]
+    """Copy the whole records that are held end to end, and point their references there."""
+    hold, data = claimed_bytes(reference_kernels.held_bytes(references), memory, more_bytes)
+    reference_kernels.move_together(references, data)
     return hold

@@ -22,7 +22,6 @@ log = logging.getLogger("recordfeed")
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 8 * MIB
 _MOST_STEPS_PER_BLOCK = 128
-_BLOCKS_IN_FREE_MEMORY = 64
 
 
 class Schedule(NamedTuple):
@@ -81,7 +80,7 @@ class Block:
     def without_bytes(self, memory: Allowance) -> "Block":
         """Its records must then be fetched again."""
         references = self.references.copy()
-        references[:, ADDRESS] = 0
+        references[references[:, ADDRESS] > 0, ADDRESS] = 0
         size = references.nbytes
         return Block(self.steps, references, self.splits, memory.hold(size), size)
 
@@ -115,9 +114,9 @@ def log_skipped(error: Error) -> None:
 
 class Cutter:
     def __init__(
-        self, schedule: Schedule, start: State, limits: Limits, memory: Allowance, free: int
+        self, schedule: Schedule, start: State, limits: Limits, memory: Allowance, block_bytes: int
     ) -> None:
-        self._block_bytes = min(BLOCK_BYTES, free // _BLOCKS_IN_FREE_MEMORY)
+        self._block_bytes = block_bytes
         self._schedule = schedule
         self._limits = limits
         self._memory = memory

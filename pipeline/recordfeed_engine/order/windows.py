@@ -14,7 +14,8 @@ from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.order import group_kernels
 from recordfeed_engine.order.draws import Draws
 from recordfeed_engine.order.events import Event, Reader, Run, TooLong, misplaced
-from recordfeed_engine.order.groups import Group, Grouped, passed_on
+from recordfeed_engine.order.group_notes import Notes, NoteTaker, notes_on
+from recordfeed_engine.order.groups import Group, Grouped
 from recordfeed_engine.order.lengths import combine_lengths, separate_lengths
 from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, ROW_BYTES
 
@@ -94,9 +95,10 @@ class Windows(Group):
 
     def epoch(self, start: Grouped, reader: Reader) -> Iterator[Event]:
         before, tables, holds, count = start, [], [], 0
+        taker = NoteTaker(start.given > 0, start.notes, reader.replay)
         for event in self.inner.epoch(start.inner, reader):
             if not isinstance(event, Run) or not len(event):
-                yield passed_on(event, replaying=before.given > 0)
+                yield taker.passed_on(event)
                 continue
             at = 0
             while taken := min(len(event) - at, self.window - count):
@@ -105,12 +107,13 @@ class Windows(Group):
                 at, count = at + taken, count + taken
                 if count == self.window:
                     after = Grouped(event.state_after(at))
-                    yield from self._units(tables, holds, before, after, reader.memory)
+                    yield from self._units(tables, holds, before, after, taker, reader.memory)
                     before, tables, holds, count = after, [], [], 0
         if count:
             yield from self._units(
-                tables, holds, before, self.first(start.epoch + 1), reader.memory
+                tables, holds, before, self.first(start.epoch + 1), taker, reader.memory
             )
+        taker.finish()
 
     def _units(
         self,
@@ -118,9 +121,12 @@ class Windows(Group):
         holds: list[object],
         before: Grouped,
         after: Grouped,
+        taker: NoteTaker,
         memory: Allowance,
     ) -> Iterator[Event]:
-        pieces, too_long = self._fitting(np.concatenate(tables), memory)
+        records = np.concatenate(tables)
+        notes = notes_on(records, taker.settle(records))
+        pieces, too_long = self._fitting(records, memory)
         if too_long.records and not before.given:
             yield too_long
         pieces, units, count = self.arrangement.arrange(pieces)
@@ -133,7 +139,7 @@ class Windows(Group):
         splits = splits_of(np.bincount(place_of_piece, minlength=count))[before.given :]
         pieces = pieces[np.argsort(place_of_piece, kind="stable")[splits[0] :]]
         holds.append(memory.hold(pieces.nbytes))
-        states = partial(_state_within, before, after, count)
+        states = partial(_state_within, before, after, notes, count)
         yield Run(pieces, splits - splits[0], states, holds, before.epoch)
 
     def _fitting(self, records: Table, memory: Allowance) -> tuple[Table, TooLong]:
@@ -162,6 +168,8 @@ class Windows(Group):
         return pieces, TooLong(len(over), 0)
 
 
-def _state_within(before: Grouped, after: Grouped, count: int, given: int) -> Grouped:
+def _state_within(before: Grouped, after: Grouped, notes: Notes, count: int, given: int) -> Grouped:
     done = before.given + given
-    return after if done == count else Grouped(before.inner, done)
+    if done == count:
+        return after
+    return Grouped(before.inner, done, notes) if given else before

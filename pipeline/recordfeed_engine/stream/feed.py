@@ -17,7 +17,7 @@ from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Signal
-from recordfeed_engine.files.reading.skim_kernels import LARGE_RECORD
+from recordfeed_engine.files.reading.local_files import LARGE_RECORD, LocalFiles
 from recordfeed_engine.order.events import Course, State
 from recordfeed_engine.order.reference_kernels import ROW_BYTES
 from recordfeed_engine.order.steps import BLOCK_BYTES, Block, Cutter, Schedule
@@ -72,8 +72,10 @@ class Feed:
             self._indexes = claims.pop_all()
         self.memory = Allowance(resources.budget, "the shuffle buffer", keep_peak=True)
         share = 1 / max(sum(bool(source.parallelism) for source in plan.sources), 1)
+        self.local = LocalFiles([each.source for each in plan.sources])
+        skips = plan.schedule.max_errors is not None
         self._readers = [
-            SourceReader(number, source, share, self.memory, resources)
+            SourceReader(number, source, share, skips, self.local, self.memory, resources)
             for number, source in enumerate(plan.sources)
         ]
         self._scope = resources.tasks.start(partial(self._produce, start))
@@ -114,6 +116,7 @@ class Feed:
         self._scope.cancel()
         for reader in self._readers:
             reader.close()
+        self.local.close()
         self.memory.close()
         self._indexes.close()
         self._ahead.clear()
@@ -126,8 +129,8 @@ class Feed:
 
     async def _produce(self, start: State) -> None:
         plan = self._plan
-        limits, free = plan.sources[0].source.limits, self._resources.budget.free
-        cutter = Cutter(plan.schedule, start, limits, self.memory, free)
+        limits, size = plan.sources[0].source.limits, self._resources.budget.look_ahead(BLOCK_BYTES)
+        cutter = Cutter(plan.schedule, start, limits, self.memory, size)
         blocks = cutter.blocks(plan.course.events(start, self._readers))
         try:
             while True:
@@ -212,13 +215,14 @@ class Follower:
     def on_storage(self) -> bool:
         return self._feed is not None and self._feed.on_storage
 
-    async def next_block(self) -> tuple[Block, int]:
-        """A block, and the index of the first step in it that comes next."""
+    async def next_block(self) -> tuple[Block, int, LocalFiles]:
+        """A block, the index of the first step in it that comes next, and where its files are."""
         while True:
             await checkpoint_if_cancelled()  # once it has left, it must join no feed
-            if taken := await self._join(self._best_feed()).take(self._state, self._member):
+            feed = self._join(self._best_feed())
+            if taken := await feed.take(self._state, self._member):
                 self._state = taken[0].steps[-1].after
-                return taken
+                return *taken, feed.local
 
     def leave(self) -> None:
         if feed := self._feed:

@@ -1,7 +1,7 @@
-"""Brings the bytes of referenced records together, from memory or from their files."""
+"""Brings the bytes of a job's records together: from memory, from mappings, or from storage."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -9,24 +9,29 @@ import numpy as np
 
 from recordfeed_engine.core.errors import DataLoss, Error, quoted
 from recordfeed_engine.core.limits import KIB, MIB
-from recordfeed_engine.core.native.files import NO_WAIT, STATUS_BYTES
-from recordfeed_engine.core.native.jit import PADDING, Ints, Table
+from recordfeed_engine.core.native.files import STATUS_BYTES
+from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints, Table
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import all_of
 from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.types import NO_BYTES
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
-from recordfeed_engine.files.reading.source import Source
+from recordfeed_engine.files.reading.local_files import (
+    ACCESS,
+    BY_REQUEST,
+    LocalFiles,
+)
 from recordfeed_engine.files.storage.base import File
-from recordfeed_engine.order import reference_kernels
+from recordfeed_engine.files.storage.mappings import disk_reads
 from recordfeed_engine.order.reference_kernels import ADDRESS, FILE, NUMBER, OFFSET, SIZE, SOURCE
 from recordfeed_engine.stream import fetch_kernels
-from recordfeed_engine.stream.fetch_kernels import BAD_PAYLOAD, SOUND, UNREAD, VECTOR_WORDS
+from recordfeed_engine.stream.fetch_kernels import BAD_FRAME, BAD_PAYLOAD, MAPPED, MISSING, READ
 from recordfeed_engine.stream.inputs import SourcePlan
 
-_IN_FLIGHT = 64
+_READS_IN_FLIGHT = 64
 _GATHERED_BYTES = 256 * KIB
-# Neighbours closer than the first share a request, up to the second.
+_FILES_REMEMBERED = 4096
+# Records that are closer than the gap share a request, up to the request's size.
 _GAP_BYTES, _REQUEST_BYTES = 8 * KIB, 2 * MIB
 
 
@@ -42,137 +47,149 @@ class Changed(Exception):
 
 
 class Fetch:
-    """Call `read_cached`, then `read_rest` if that was not all, then `records` for each batch.
+    """The records of a few batches, of which `counts` gives the sizes.
 
-    All but `read_rest` belong on a compute thread.
+    If some are `missing`, await `read_missing`. Then, on a compute thread, call `records` for each
+    batch in turn and `check_files` at the end. Nothing may be delivered before that has passed.
     """
 
     def __init__(
-        self, references: Table, counts: Sequence[int], sources: Sequence[SourcePlan], admit: Admit
+        self,
+        references: Table,
+        counts: Sequence[int],
+        sources: Sequence[SourcePlan],
+        local: LocalFiles,
+        admit: Admit,
     ) -> None:
-        self._starts = [0, *accumulate(counts)]  # of each batch's references
-        self._references = references
+        self._references = references  # its own copy, in which it fills in addresses
         self._sources = sources
-        self._storage = sources[0].source.storage
-        self._bounds = np.empty(len(references) + 1, np.int64)
-        self._all_held = not reference_kernels.measure(references, self._bounds)
-        self._byte_starts: list[int] = self._bounds[self._starts].tolist()
-        self._gathered = range(0)  # the batches that `_records` holds
+        self._local = local
         self._admit = admit
-        self.bytes_read = 0
-        if not self._all_held:
-            self._check(max(stop - start for start, stop in pairwise(self._byte_starts)))
-            size = self._byte_starts[-1]
-            admit(size if self._storage.is_local else 2 * size)  # and the store's replies
-            self._data = np.empty(size + PADDING, np.uint8)
-            self._verdicts = np.where(references[:, ADDRESS], SOUND, UNREAD)
-            if SOUND in self._verdicts:
-                reference_kernels.gather(references, self._bounds, self._data)
-
-    def read_cached(self) -> bool:
-        """Whether that was all. A read that misses sets the disk to work meanwhile."""
-        if self._all_held:
-            return True
-        for source, rows in self._unread():
-            sizes = self._references[rows, SIZE]
-            self.bytes_read += int(sizes.sum()) + len(rows) * (HEADER + FOOTER)
-            if self._storage.is_local and self._is_cached(source, rows.item(0)):
-                self._read_local(source, rows, NO_WAIT)
-        return UNREAD not in self._verdicts
-
-    async def read_rest(self, resources: Resources) -> None:
-        if self._storage.is_local:
-            unread = int(np.count_nonzero(self._verdicts == UNREAD))
-            each = -(-unread // _IN_FLIGHT)
-            reads = (
-                partial(resources.disk.run, self._read_local, source, rows[at : at + each], 0)
-                for source, rows in self._unread()
-                for at in range(0, len(rows), each)
-            )
-            await all_of(reads, _IN_FLIGHT)
-        # On disk, this finds out why a read fell short.
-        requests = (
-            partial(self._request, source, neighbours, resources)
-            for source, rows in self._unread()
-            for neighbours in self._neighbours(rows)
+        self._limits = sources[0].source.limits
+        # Whatever the addresses point into must outlive this.
+        self._keeps_alive: list[object] = [local.generation]
+        self._file_rows, self._states = np.empty((2, len(references)), np.int64)
+        bounds = np.empty(len(references) + 1, np.int64)
+        files = local.first_rows, local.table, not local.is_cold
+        self.missing = fetch_kernels.locate(
+            references, *files, self._file_rows, self._states, bounds
         )
-        await all_of(requests, _IN_FLIGHT)
+        self._starts = [0, *accumulate(counts)]  # of each batch's references
+        self._byte_starts: list[int] = bounds[self._starts].tolist()
+        largest = max(stop - start for start, stop in pairwise(self._byte_starts))
+        self._limits.check("max_batch_bytes", largest, "bytes of records in one batch")
+        self._gathered = range(0)  # the batches that `_records` holds
+        self._reads_before: int | None = None
+        self.bytes_read = 0  # that no reader has counted
+        if any(is_indexed := [not plan.parallelism for plan in sources]):
+            is_new = np.take(is_indexed, references[:, SOURCE]) & (self._states == MAPPED)
+            self.bytes_read = self._framed_bytes(is_new)
+
+    async def read_missing(self, resources: Resources) -> None:
+        local, rows = self._local, np.flatnonzero(self._states == MISSING)
+        rows = rows[np.argsort(self._file_rows[rows], kind="stable")]
+        files = np.unique(self._file_rows[rows])
+        if unprepared := local.unprepared(files):
+            await resources.disk.run(local.prepare, unprepared)
+        self._admit(size := self._framed_bytes(rows))
+        self.bytes_read += size
+
+        if len(rows := rows[local.table[self._file_rows[rows], ACCESS] != BY_REQUEST]):
+            waits: list[bool] = []
+            is_slow = local.is_cold or not local.file_at(files.item(0))[1].is_on_disk
+            shares = np.array_split(rows, min(len(rows), _READS_IN_FLIGHT if is_slow else 1))
+            reads = (partial(resources.disk.run, self._read_local, own, waits) for own in shares)
+            await all_of(reads, _READS_IN_FLIGHT)
+            local.is_cold = any(waits)
+        # For a local file, this finds out why its read fell short.
+        requests = (partial(self._request, each) for each in self._neighbours())
+        await all_of(requests, _READS_IN_FLIGHT)
 
     def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
-        """With the faults of those that are damaged. Raises Changed."""
+        """A batch's records, and the faults of those that are damaged. Raises Changed."""
+        if batch not in self._gathered:
+            self._gather_from(batch)
         start, stop = self._starts[batch : batch + 2]
-        if self._all_held:
-            if batch not in self._gathered:
-                self._gather_from(batch)
-            first = self._starts[self._gathered.start]
-            bounds = self._records.bounds[start - first : stop - first + 1]
-            return Records(self._records.data, bounds), {}
-        first, last = self._byte_starts[batch : batch + 2]
-        damaged = np.flatnonzero(self._verdicts[start:stop] != SOUND).tolist()
-        data, bounds = self._data[first : last + PADDING], self._bounds[start : stop + 1] - first
-        return Records(data, bounds), {row: self._fault(start + row) for row in damaged}
+        first = self._starts[self._gathered.start]
+        records = Records(
+            self._records.data, self._records.bounds[start - first : stop - first + 1]
+        )
+        damaged = np.flatnonzero(self._states[start:stop] > MISSING).tolist() if self._bad else ()
+        return records, {row: self._fault(start + row) for row in damaged}
+
+    def check_files(self) -> None:
+        """Raises if a mapped file has changed, since its records may then be another version's."""
+        scratch = np.zeros(_FILES_REMEMBERED, np.int64), np.empty(STATUS_BYTES, np.uint8)
+        row = fetch_kernels.changed_file(self._local.table, self._file_rows, self._states, *scratch)
+        if row >= 0:
+            source, file = self._local.file_at(row)
+            source.local_storage.check(file)
+        if disk_reads() != self._reads_before and MAPPED in self._states:
+            self._local.is_cold = True
 
     def _gather_from(self, batch: int) -> None:
         """One batch, or a few small ones, so that the parser finds them in the CPU's cache."""
+        if self._reads_before is None:
+            self._reads_before = disk_reads()
         first = self._byte_starts[batch]
-        self._check(self._byte_starts[batch + 1] - first)
-        most = min(_GATHERED_BYTES, self._sources[0].source.limits.max_batch_bytes)
+        most = min(_GATHERED_BYTES, self._limits.max_batch_bytes)
         until = max(bisect_right(self._byte_starts, first + most) - 1, batch + 1)
         self._admit(size := self._byte_starts[until] - first)
-        references = self._references[self._starts[batch] : self._starts[until]]
+        rows = slice(self._starts[batch], self._starts[until])
+        references = self._references[rows]
         data, bounds = np.empty(size + PADDING, np.uint8), np.empty(len(references) + 1, np.int64)
-        reference_kernels.gather(references, bounds, data)
+        self._bad = fetch_kernels.gather_checked(references, self._states[rows], bounds, data)
         self._gathered, self._records = range(batch, until), Records(data, bounds)
 
-    def _check(self, size: int) -> None:
-        limits = self._sources[0].source.limits
-        limits.check("max_batch_bytes", size, "bytes of records in one batch")
+    def _framed_bytes(self, rows: Ints) -> int:
+        sizes = self._references[:, SIZE][rows]
+        return int(sizes.sum()) + len(sizes) * (HEADER + FOOTER)
 
-    def _unread(self) -> Iterator[tuple[Source, Ints]]:
-        """Each source with its rows, file by file."""
-        rows = np.flatnonzero(self._verdicts == UNREAD)
-        files = self._references[rows, SOURCE] << 32 | self._references[rows, FILE]
-        rows = rows[np.argsort(files)]
-        changes = np.flatnonzero(np.diff(self._references[rows, SOURCE])) + 1
-        for own in np.split(rows, changes) if len(rows) else ():
-            yield self._sources[self._references.item(own.item(0), SOURCE)].source, own
+    def _read_local(self, rows: Ints, waits: list[bool]) -> None:
+        """Blocks, and notes whether it had to wait for the disk."""
+        reads_before = disk_reads()
+        self._keeps_alive.append(frames := np.empty(self._framed_bytes(rows), np.uint8))
+        places = self._file_rows, rows, self._references, self._states
+        fetch_kernels.read_frames(
+            self._local.table, *places, frames, np.empty(STATUS_BYTES, np.uint8)
+        )
+        waits.append(disk_reads() != reads_before)
 
-    def _is_cached(self, source: Source, row: int) -> bool:
-        """If not, even opening a file may wait, as on a network filesystem."""
-        file = source.files[self._references.item(row, FILE)]
-        offset = min(self._references.item(row, OFFSET), file.size - 1)
-        return self._storage.read_if_cached(file, offset, 1) is not None
-
-    def _read_local(self, source: Source, rows: Ints, flags: int) -> None:
-        scratch = np.empty(STATUS_BYTES, np.uint8), np.empty(VECTOR_WORDS, np.int64)
-        places = self._references, rows, self._bounds, self._data, self._verdicts
-        paths, stamps = source.stamps
-        fetch_kernels.read_frames(paths, stamps, flags, *places, *scratch)
-
-    def _neighbours(self, rows: Ints) -> list[Ints]:
-        rows = rows[np.lexsort((self._references[rows, OFFSET], self._references[rows, FILE]))]
-        files, starts = self._references[rows, FILE], self._references[rows, OFFSET]
+    def _neighbours(self) -> list[Ints]:
+        """The rows that are still missing, in groups that one request can get."""
+        rows = np.flatnonzero(self._states == MISSING)
+        rows = rows[np.lexsort((self._references[rows, OFFSET], self._file_rows[rows]))]
+        starts = self._references[rows, OFFSET]
         gaps = starts[1:] - (starts + self._references[rows, SIZE])[:-1]
-        is_apart = (np.diff(files) != 0) | (np.diff(starts // _REQUEST_BYTES) != 0)
-        return np.split(rows, np.flatnonzero(is_apart | (gaps > _GAP_BYTES)) + 1)
+        is_apart = (np.diff(self._file_rows[rows]) != 0) | (np.diff(starts // _REQUEST_BYTES) != 0)
+        return (
+            np.split(rows, np.flatnonzero(is_apart | (gaps > _GAP_BYTES)) + 1) if len(rows) else []
+        )
 
-    async def _request(self, source: Source, rows: Ints, resources: Resources) -> None:
-        file = source.files[self._references.item(rows.item(0), FILE)]
-        last = self._references[rows[-1]]
-        start = self._references.item(rows.item(0), OFFSET)
-        stop = min(int(last[OFFSET] + last[SIZE]) + HEADER + FOOTER, file.size)
-        stored = await self._storage.read(file, start, stop - start) if stop > start else NO_BYTES
-        places = self._references, rows, self._bounds, self._data, self._verdicts
-        await resources.compute.run(fetch_kernels.copy_frames, stored, start, *places)
+    async def _request(self, rows: Ints) -> None:
+        source, file = self._local.file_at(self._file_rows.item(rows.item(0)))
+        offsets = self._references[rows, OFFSET]
+        ends = offsets + HEADER + self._references[rows, SIZE] + FOOTER
+        start, stop = offsets.item(0), min(int(ends.max()), file.size)
+        stored: Bytes = (
+            await source.storage.read(file, start, stop - start) if stop > start else NO_BYTES
+        )
+        self._keeps_alive.append(stored)
+        self._references[rows, ADDRESS] = stored.ctypes.data + offsets - start + HEADER
+        self._states[rows] = np.where(ends <= start + len(stored), READ, BAD_FRAME)
 
     def _fault(self, row: int) -> Error:
-        source, number = self._references[row, [SOURCE, NUMBER]].tolist()
-        plan, file = self._sources[source], self._references.item(row, FILE)
-        if self._verdicts[row] == BAD_PAYLOAD:
+        number, index, record = self._references[row, [SOURCE, FILE, NUMBER]].tolist()
+        plan = self._sources[number]
+        file = plan.source.files[index]
+        if plan.source.storage.is_local:
+            # What looks like damage may be a file that has changed, which must never be skipped.
+            plan.source.local_storage.check(file)
+        if self._states[row] == BAD_PAYLOAD:
             return DataLoss("the record's checksum is wrong")
-        index = plan.index.files[file] if plan.index else None
-        if index is None or not index.is_cut or number != len(index) - 1:
-            raise Changed(plan.source.files[file])
+        indexed = plan.index.files[index] if plan.index else None
+        if indexed is None or not indexed.is_cut or record != len(indexed) - 1:
+            raise Changed(file)
         return DataLoss(
             "the file is truncated here, or its framing is damaged, and the rest is lost"
         )

@@ -1,98 +1,142 @@
-"""Reads single frames at known offsets, and checks them."""
+"""Finds the bytes of a job's records, copies them together, and checks the copies."""
 
 from __future__ import annotations
 
 from recordfeed_engine.core.native.crc import masked_crc
-from recordfeed_engine.core.native.files import close_file, open_file, read_at
+from recordfeed_engine.core.native.files import (
+    FILE_SIZE,
+    close_file,
+    is_unchanged,
+    open_file,
+    read_at,
+)
 from recordfeed_engine.core.native.foreign import address_of
-from recordfeed_engine.core.native.intrinsics import copy, load32, load64
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from recordfeed_engine.core.native.intrinsics import (
+    bytes_at,
+    cast_int,
+    copy,
+    load32,
+    load64,
+    prefetch,
+)
+from recordfeed_engine.core.native.jit import Ints, MutableBytes, Table, brief_kernel, kernel
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
-from recordfeed_engine.order.reference_kernels import FILE, OFFSET, SIZE
+from recordfeed_engine.files.reading.local_files import MAPPED_AT
+from recordfeed_engine.order.reference_kernels import ADDRESS, DAMAGED, FILE, OFFSET, SIZE, SOURCE
 
-# What is known of a record. A bad frame is not one of that size, or is cut short.
-SOUND, UNREAD, BAD_PAYLOAD, BAD_FRAME = range(4)
-VECTOR_WORDS = 6  # an address and a size, for each of a frame's three parts
+# What is known of a record. A held one was checked when it was read. A mapped or read one has its
+# frame around its address, and is checked as it is copied. A bad frame is not one of that size.
+HELD, MAPPED, READ, MISSING, BAD_PAYLOAD, BAD_FRAME = range(6)
 
-
-@inline
-def _verdict(frame: Bytes, head: int, foot: int, data: Bytes, start: int, end: int) -> int:
-    if masked_crc(frame, head, head + 8) != load32(frame, head + 8):
-        return BAD_FRAME
-    if load64(frame, head) != end - start:
-        return BAD_FRAME
-    return SOUND if masked_crc(data, start, end) == load32(frame, foot) else BAD_PAYLOAD
+_AHEAD, _PREFETCHED_BYTES = 8, 1024
 
 
-@inline
-def _read_frame(
-    descriptor: int, offset: int, flags: int, record: MutableBytes, frame: Bytes, vectors: Ints
+@brief_kernel
+def locate(
+    references: Table,
+    first_rows: Ints,
+    files: Table,
+    uses_mappings: bool,
+    file_rows: Ints,
+    states: Ints,
+    bounds: Ints,
 ) -> int:
-    vectors[0], vectors[1] = address_of(frame), HEADER
-    vectors[2], vectors[3] = address_of(record), len(record)
-    vectors[4], vectors[5] = address_of(frame) + HEADER, FOOTER
-    if read_at(descriptor, vectors, offset, flags) != HEADER + len(record) + FOOTER:
-        return UNREAD
-    return _verdict(frame, 0, HEADER, record, 0, len(record))
+    """Give the references to mapped records their addresses. Returns how many are still missing.
+
+    It also writes each record's row in `files`, its state, and where it starts if all lie end to
+    end.
+    """
+    missing = bounds[0] = 0
+    for row in range(len(references)):
+        bounds[row + 1] = bounds[row] + references[row, SIZE]
+        file_rows[row] = file = first_rows[references[row, SOURCE]] + references[row, FILE]
+        start, mapped_at = references[row, OFFSET] + HEADER, files[file, MAPPED_AT]
+        if references[row, ADDRESS]:
+            states[row] = BAD_PAYLOAD if references[row, ADDRESS] == DAMAGED else HELD
+        elif not (uses_mappings and mapped_at):
+            states[row], missing = MISSING, missing + 1
+        elif start + references[row, SIZE] + FOOTER > files[file, FILE_SIZE]:
+            states[row] = BAD_FRAME
+        else:
+            states[row], references[row, ADDRESS] = MAPPED, mapped_at + start
+    return missing
 
 
-@inline
-def _in_first_file(references: Table, rows: Ints) -> int:
-    for count in range(1, len(rows)):
-        if references[rows[count], FILE] != references[rows[0], FILE]:
-            return count
-    return len(rows)
+@kernel
+def gather_checked(references: Table, states: Ints, bounds: Ints, out: MutableBytes) -> int:
+    """Copy the records end to end, and write `bounds`. Returns how many are bad.
+
+    The copy is what is checked, since a mapping can change at any moment.
+    """
+    bad = bounds[0] = 0
+    for row in range(len(references)):
+        if row + _AHEAD < len(references):
+            soon = bytes_at(references[row + _AHEAD, ADDRESS] - HEADER, 0)
+            framed_size = HEADER + references[row + _AHEAD, SIZE] + FOOTER
+            prefetch(soon, 0, min(framed_size + 63, _PREFETCHED_BYTES))
+        size, start = references[row, SIZE], bounds[row]
+        bounds[row + 1] = start + size
+        if states[row] == HELD:
+            copy(out, start, bytes_at(references[row, ADDRESS], size), 0, size)
+        elif states[row] < MISSING:
+            frame = bytes_at(references[row, ADDRESS] - HEADER, HEADER + size + FOOTER)
+            copy(out, start, frame, HEADER, size)
+            if masked_crc(out, start, start + size) != load32(frame, HEADER + size):
+                states[row] = BAD_PAYLOAD
+            # The header comes last, so that a mapping which has turned to zeros always fails here.
+            if load64(frame, 0) != size or masked_crc(frame, 0, 8) != load32(frame, 8):
+                states[row] = BAD_FRAME
+        if states[row] > MISSING:
+            out[start : start + size] = 0  # nothing unchecked may be parsed
+            bad += 1
+    return bad
+
+
+@kernel
+def changed_file(
+    files: Table, file_rows: Ints, states: Ints, seen: Ints, status: MutableBytes
+) -> int:
+    """The row of a mapped file that is no longer the version that was listed, or -1.
+
+    `seen` is scratch that starts as zeros, and saves asking about one file again and again.
+    """
+    for row in range(len(file_rows)):
+        file = file_rows[row]
+        if states[row] == MAPPED and seen[file % len(seen)] != file + 1:
+            seen[file % len(seen)] = file + 1
+            if not is_unchanged(files[file], status):
+                return cast_int(file)
+    return -1
 
 
 @kernel
 def read_frames(
-    paths: Bytes,
-    stamps: Table,
-    flags: int,
-    references: Table,
+    files: Table,
+    file_rows: Ints,
     rows: Ints,
-    bounds: Ints,
-    data: MutableBytes,
-    verdicts: Ints,
-    scratch: MutableBytes,
-    vectors: Ints,
+    references: Table,
+    states: Ints,
+    out: MutableBytes,
+    status: MutableBytes,
 ) -> None:
-    """Read these rows' records, which come file by file, straight to their places.
+    """Read these rows' frames, which come file by file, end to end into `out`.
 
-    One stays UNREAD if it does not come whole, or not from the version that was listed.
+    A record stays MISSING if it does not come whole, or not from the version that was listed.
     """
-    done = 0
-    while done < len(rows):
-        own = rows[done : done + _in_first_file(references, rows[done:])]
-        stamp = stamps[references[own[0], FILE]]
-        descriptor = open_file(paths, stamp)
+    first = at = 0
+    while first < len(rows):
+        file, stop = file_rows[rows[first]], first + 1
+        while stop < len(rows) and file_rows[rows[stop]] == file:
+            stop += 1
+        descriptor = open_file(files[file])
         if descriptor >= 0:
-            for row in own:
-                record, offset = data[bounds[row] : bounds[row + 1]], references[row, OFFSET]
-                verdicts[row] = _read_frame(descriptor, offset, flags, record, scratch, vectors)
-            if not close_file(descriptor, stamp, scratch):
-                for row in own:
-                    verdicts[row] = UNREAD
-        done += len(own)
-
-
-@kernel
-def copy_frames(
-    stored: Bytes,
-    offset: int,
-    references: Table,
-    rows: Ints,
-    bounds: Ints,
-    data: MutableBytes,
-    verdicts: Ints,
-) -> None:
-    """The same from the bytes that were stored at `offset`."""
-    for row in rows:
-        head, size = references[row, OFFSET] - offset, references[row, SIZE]
-        if head + HEADER + size + FOOTER > len(stored):
-            verdicts[row] = BAD_FRAME
-            continue
-        copy(data, bounds[row], stored, head + HEADER, size)
-        verdicts[row] = _verdict(
-            stored, head, head + HEADER + size, data, bounds[row], bounds[row + 1]
-        )
+            for row in rows[first:stop]:
+                frame = out[at : at + HEADER + references[row, SIZE] + FOOTER]
+                if read_at(descriptor, references[row, OFFSET], frame) == len(frame):
+                    states[row], references[row, ADDRESS] = READ, address_of(frame) + HEADER
+                at += len(frame)
+            close_file(descriptor)
+            if not is_unchanged(files[file], status):
+                for row in rows[first:stop]:
+                    states[row] = MISSING
+        first = stop

@@ -1,7 +1,7 @@
 """The work that one thread does in one go: a rank's slices of a few steps, made into messages."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -9,14 +9,15 @@ import numpy as np
 
 from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.batch.parsing.columns import Column
-from recordfeed_engine.core.errors import Error, reportable
+from recordfeed_engine.core.errors import Error, ResourceExhausted, reportable
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records, Unparsable
-from recordfeed_engine.core.tensors.types import Feature, Features
+from recordfeed_engine.core.tensors.types import Feature, Features, Strings, parts_of
+from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
 from recordfeed_engine.order.steps import Block, Step
-from recordfeed_engine.stream.fetch import Changed, Fetch
+from recordfeed_engine.stream.fetch import Fetch
 from recordfeed_engine.stream.plan import StreamPlan
 
 
@@ -59,37 +60,56 @@ class _Slice(NamedTuple):
 
 class Job:
     def __init__(
-        self, plan: StreamPlan, block: Block, outcomes: list[Outcome], render: Render, meter: Meter
+        self,
+        plan: StreamPlan,
+        block: Block,
+        local: LocalFiles,
+        outcomes: list[Outcome],
+        render: Render,
+        meter: Meter,
     ) -> None:
         self._plan = plan
         self._block = block
+        self._local = local
         self._wanted = [outcome for outcome in outcomes if outcome.wanted]
         self._render = render
         self._meter = meter
+        self.kept_bytes = 0  # by the finished batches; counted only where there are several ranks
         self._pads = plan.options.pad_remainder or plan.options.even_remainder
         self.looks_for_absent_keys = False
         self.absent: Sequence[Column] = ()  # those whose key the first batch lacks
 
     def run(self) -> bool:
-        """Whether it is done. If not, call `fetch.read_rest`, and then `finish`."""
+        """Whether it is done. If not, await `fetch.read_missing`, and then call `finish`."""
+        self._meter.total = self.kept_bytes = 0
         self._slices = [self._slice(outcome.step) for outcome in self._wanted]
         references = np.concatenate([each.records for each in self._slices])
         sizes = [len(each.records) for each in self._slices]
-        self.fetch = Fetch(references, sizes, self._plan.feed.sources, self._meter.charge)
-        if is_at_hand := self.fetch.read_cached():
+        sources = self._plan.feed.sources
+        self.fetch = Fetch(references, sizes, sources, self._local, self._meter.charge)
+        if not self.fetch.missing:
             self.finish()
-        return is_at_hand
+        return not self.fetch.missing
 
     def finish(self) -> None:
-        """Raises Changed. Any other failure is its step's."""
+        """Raises if a file has changed, or memory is short. Any other failure is its step's."""
         for number, (outcome, own) in enumerate(zip(self._wanted, self._slices, strict=True)):
+            fetched = self.fetch.records(number)
             try:
-                self._make_batch(outcome, own, *self.fetch.records(number))
-            except Changed:
+                self._make_batch(outcome, own, *fetched)
+            except ResourceExhausted:
                 raise
             except Exception as failure:
                 outcome.failure = reportable(failure)
-                return
+                break
+        self.fetch.check_files()
+
+    def discard(self) -> None:
+        """Let go of all that it has fetched and made, so that it can run again later."""
+        self.__dict__.pop("fetch", None)
+        for outcome in self._wanted:
+            outcome.body = None
+            outcome.skipped.clear()
 
     def _slice(self, step: Step) -> _Slice:
         options, size = self._plan.options, step.stop - step.start
@@ -127,7 +147,12 @@ class Job:
             rows, outcome.size = len(row_splits) - 1, own.own_units
         if plan.options.pad_remainder:
             features = _with_outputs(features, {"_valid": np.arange(rows) < outcome.size})
+        before = self._meter.total
         outcome.body = self._render(features, self._meter)
+        if plan.feed.members > 1:
+            # Large strings are views, which keep up to as much again of their records alive.
+            views = sum(each.nbytes for each in _strings_in(features))
+            self.kept_bytes += features.nbytes + views + self._meter.total - before
 
     def _parse(
         self, outcome: Outcome, own: _Slice, fetched: Records, faults: dict[int, Error]
@@ -178,6 +203,11 @@ class Job:
         source, file, number, offset = reference[[SOURCE, FILE, NUMBER, OFFSET]].tolist()
         plan = self._plan.feed.sources[source]
         return error.at(plan.source.files[file].path, number, offset).within(plan.name)
+
+
+def _strings_in(features: Features) -> Iterator[Strings]:
+    for name, feature in features.loose.items():
+        yield from (part for part in parts_of(name, feature).values() if isinstance(part, Strings))
 
 
 def _with_outputs(features: Features, outputs: dict[str, Feature]) -> Features:

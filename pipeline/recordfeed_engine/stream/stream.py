@@ -1,8 +1,10 @@
 """One response's batches: made in parallel, and handed over in order."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +14,14 @@ from anyio.abc import TaskGroup
 
 from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.core.activity import CAUSES
-from recordfeed_engine.core.errors import Error, reportable
+from recordfeed_engine.core.errors import Error, ResourceExhausted, quoted, reportable
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.memory import Allowance, Meter
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Signal, until_cancelled
+from recordfeed_engine.core.warnings import Notice
+from recordfeed_engine.files.reading.local_files import LocalFiles
+from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.events import End
 from recordfeed_engine.order.steps import Block, log_skipped, too_many_errors
 from recordfeed_engine.stream.feed import Follower
@@ -28,6 +33,9 @@ _JOB_BYTES = 16 * MIB
 _MOST_STEPS_PER_JOB = 256
 _SHARE_OF_FREE_MEMORY = 8
 _MEMORY_FLOOR = 256 * KIB
+# A job waits for memory until none has been given back for so long. Ranks are more patient, since
+# all of them stand still while their trainer saves a checkpoint.
+_SECONDS_ALONE, _SECONDS_AMONG_RANKS, _SECONDS_PER_TRY = 1, 120, 0.02
 
 
 @dataclass(slots=True)
@@ -42,6 +50,7 @@ class _Pending:
     meter: Meter
     is_done: bool = False
     on_storage: bool = False
+    last_granted: int = 0  # after a wait; if that did not help, the shortage is not of our budget
     failure: Error | None = None
 
 
@@ -62,8 +71,12 @@ class Stream:
         self._follower = follower
         self._render = render
         self._resources = resources
+        # A lone stream keeps the most that it has needed, so that a neighbour cannot take it. The
+        # many ranks and workers of one job give theirs back, and take turns when memory is short.
+        self._takes_turns = plan.feed.members > 1
+        floor = 0 if self._takes_turns else _MEMORY_FLOOR
         self._memory = Allowance(
-            resources.budget, "batches", _MEMORY_FLOOR, keep_peak=True, remedy="lower batch_size"
+            resources.budget, "batches", floor, not self._takes_turns, "lower batch_size"
         )
         self._pending: deque[_Pending] = deque()
         self._handed_over: Meter | None = None  # stays charged until the consumer asks again
@@ -165,6 +178,7 @@ class Stream:
             self._end, self.reason = end, end.reason
             if end.was_empty:
                 self._warnings.append(self.plan.no_records())
+            self._warnings += _unused_records(self.plan.options, end)
         if not outcome.wanted:
             return []
         self.batches += 1
@@ -208,7 +222,8 @@ class Stream:
         """Size the coming jobs by what this one took: one for each thread, as memory allows."""
         if parsed := sum(outcome.wanted for outcome in job.outcomes):
             bytes_per_step = job.meter.total // parsed + 1
-            room = (self._resources.budget.free + self._memory.reserved) // _SHARE_OF_FREE_MEMORY
+            shares = max(_SHARE_OF_FREE_MEMORY, 2 * self.plan.feed.members)
+            room = (self._resources.budget.free + self._memory.reserved) // shares
             # A job's ranks keep the threads busy together. Two more are being sent and waiting.
             useful = -(-self._resources.compute.size // self.plan.feed.members) + 2
             steps = min(_JOB_BYTES, room // useful) // bytes_per_step
@@ -229,7 +244,7 @@ class Stream:
         plan, options = self.plan, self.plan.options
         passed, taken, ended = 0, 0, False  # of the steps: all so far, and this member's
         while not ended:
-            block, first = await self._follower.next_block()
+            block, first, local = await self._follower.next_block()
             outcomes: list[Outcome] = []
             parsing = 0
             for number, step in enumerate(block.steps[first:], first + 1):
@@ -244,31 +259,38 @@ class Stream:
                 if ended or is_full or not rest:
                     while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
                         await self._room.wait()
-                    self._start_job(jobs, block, outcomes, parsing)
+                    self._start_job(jobs, block, local, outcomes, parsing)
                     outcomes, parsing = [], 0
                 if ended:
                     break
 
     def _start_job(
-        self, jobs: TaskGroup, block: Block, outcomes: list[Outcome], parsing: int
+        self,
+        jobs: TaskGroup,
+        block: Block,
+        local: LocalFiles,
+        outcomes: list[Outcome],
+        parsing: int,
     ) -> None:
         self._pending.append(pending := _Pending(outcomes, self._meter(), is_done=not parsing))
         if not parsing:
             self._ready.notify()
             return
-        job = Job(self.plan, block, outcomes, self._render, pending.meter)
+        job = Job(self.plan, block, local, outcomes, self._render, pending.meter)
         job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
         jobs.start_soon(until_cancelled, partial(self._run_job, job, pending))
 
     async def _run_job(self, job: Job, pending: _Pending) -> None:
-        resources = self._resources
         try:
-            if not await resources.compute.run(job.run):
-                pending.on_storage = True
-                await job.fetch.read_rest(resources)
-                pending.on_storage = False
-                await resources.compute.run(job.finish)
-            resources.totals.bytes_read += job.fetch.bytes_read
+            while shortage := await self._try_job(job, pending):
+                needed = pending.meter.total
+                job.discard()
+                pending.meter.release()
+                if not await self._wait_for_memory(pending, needed):
+                    raise shortage.copy()
+            self._resources.totals.bytes_read += job.fetch.bytes_read
+            if self._takes_turns:
+                pending.meter.claim(min(job.kept_bytes, pending.meter.total))
             if job.absent:
                 self._warnings += await self.plan.warn_of_absent(job.absent)
         except Changed as changed:
@@ -279,5 +301,48 @@ class Stream:
         pending.is_done = True
         self._ready.notify()
 
+    async def _try_job(self, job: Job, pending: _Pending) -> Error | None:
+        """Returns the refusal, if memory was short."""
+        resources = self._resources
+        try:
+            if not await resources.compute.run(job.run):
+                pending.on_storage = True
+                await job.fetch.read_missing(resources)
+                pending.on_storage = False
+                await resources.compute.run(job.finish)
+        except ResourceExhausted as shortage:
+            return reportable(shortage)
+        return None
+
+    async def _wait_for_memory(self, pending: _Pending, size: int) -> bool:
+        """Claim so many bytes once the job is due. False if there is no hope of them."""
+        budget, releases, deadline = self._resources.budget, -1, math.inf
+        patience = _SECONDS_AMONG_RANKS if self._takes_turns else _SECONDS_ALONE
+        if size + _MEMORY_FLOOR > budget.limit or size <= pending.last_granted:
+            return False
+        while time.monotonic() < deadline:
+            await anyio.sleep(_SECONDS_PER_TRY)
+            is_due = self._is_awaited and self._pending[0] is pending
+            if budget.releases != releases or not is_due:
+                releases, deadline = budget.releases, time.monotonic() + patience
+            if is_due:
+                with suppress(ResourceExhausted):
+                    pending.meter.claim(size)
+                    pending.last_granted = size
+                    return True
+        return False
+
     def _meter(self) -> Meter:
         return Meter(self.plan.catalog.limits, self._memory)
+
+
+def _unused_records(options: StreamOptions, end: End) -> list[Notice]:
+    """A warning if a mix stopped by default while some of its sources still had records."""
+    is_early = end.source is not None and end.state.epoch < options.start_epoch + options.num_epochs
+    if not is_early or "on_exhausted" in options.model_fields_set:
+        return []
+    message = (
+        f"the mix ended because source {quoted(end.source)} ran out, so the others' remaining "
+        'records were not read; set on_exhausted to "continue" to read them, or to "stop"'
+    )
+    return [Notice(code="unused_records", message=message)]

@@ -190,17 +190,6 @@ def test_a_decoder_names_its_compression(compression):
     assert opened(COMPRESSORS[compression](PLAIN), declared=compression).compression == compression
 
 
-@pytest.mark.parametrize("compress", [*CODECS.values(), lzma.compress])
-def test_for_a_stored_cursor_a_newer_codec_is_still_one_damaged_spot(compress):
-    """The error is the first release's."""
-    message = (
-        "'f', record 0 at offset 0: not TFRecord, or damaged at its very start: "
-        "the checksum of the record's length is wrong"
-    )
-    error = {"code": "data_loss", "message": message, "file": "f", "record": 0, "offset": 0}
-    assert decode(compress(PLAIN), declared="GZIP", released_codecs_only=True) == ([], [error])
-
-
 def test_damage_tells_the_size_of_a_record_that_alone_is_lost():
     stored = bytearray(PLAIN[:-1])
     stored[13] ^= 1

@@ -113,8 +113,11 @@ def test_records_that_are_not_examples(server, client, folder):
         "batch_size": 1,
         "shuffle": False,
     }
-    first, error = server.messages(file_pattern=folder.name, **wanted)
-    assert ids_in([first]) == [-1] and error["error"]["code"] == "data_loss"
+    assert "not an Example" in server.error(400, file_pattern=folder.name, **wanted)["message"]
+    *batches, end = server.messages(
+        file_pattern=folder.name, on_error="skip", num_epochs=1, **wanted
+    )
+    assert (ids_in(batches), end["skipped"]) == ([], 3)
 
 
 def verify(folder, *patterns):

@@ -6,6 +6,7 @@ import base64
 import random
 import tempfile
 import zlib
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order import interleaving
 from tests.support import units as reference
 from tests.support.engine import add_jitter, with_engine
+from tests.support.records import flip_bit
 
 FEATURES = {"id": "int64", "tokens": {"dtype": "int64", "kind": "ragged"}}
 SHUFFLES = [False, True, "global"]
@@ -207,6 +209,75 @@ def test_reweighting_adding_and_pausing_repeat_and_lose_nothing(tmp_path, group,
                 left[name].pop(0)
             cursor = end["cursor"]
         assert not any(left.values())
+
+    with_engine(tmp_path, run)
+
+
+def frames_in(root):
+    """Where each record's payload and its checksum lie, by its id."""
+    places = {}
+    for first_id, folder in enumerate(sorted(root.iterdir())):
+        record_id = 1000 * first_id
+        for path in sorted(folder.iterdir()):
+            data, at = path.read_bytes(), 0
+            while at < len(data):
+                end = at + 16 + int.from_bytes(data[at : at + 8], "little")
+                places[record_id] = path, range(at + 12, end)
+                record_id, at = record_id + 1, end
+    return places
+
+
+def tokens_in(units, options):
+    """What must come once: each token of a packed stream, or else each record, with its id."""
+    if "pack" not in options:
+        return [(record_id, None) for unit in units for record_id in unit]
+    cells = (cell for row in units for cell in zip(*row, strict=True))
+    return [(record_id, token) for token, record_id, segment, _ in cells if segment]
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("choice", ["all", "where"])
+@pytest.mark.parametrize("shuffle", [*SHUFFLES, "mixed"])
+@pytest.mark.parametrize("seed", range(3))
+def test_damage_and_repair_between_runs_lose_and_repeat_no_sound_record(
+    tmp_path, shuffle, choice, group, seed
+):
+    chance = random.Random(f"{shuffle} {choice} {group} {seed}")
+    options = common_options(chance, group) | CHOICES[choice]
+    options |= {"num_epochs": 1, "on_error": "skip", "on_exhausted": "continue"}
+    names = ["a", "b", "c"] if shuffle == "mixed" else ["a"]
+    for number, name in enumerate(names):
+        write_random_source(tmp_path / name, chance, 1000 * number)
+    if shuffle == "mixed":
+        own = zip(names, SHUFFLES, strict=True)
+        options["sources"] = {name: {"file_pattern": name, "shuffle": way} for name, way in own}
+    else:
+        options |= {"file_pattern": "a", "shuffle": shuffle}
+    places, flipped, ever_damaged = frames_in(tmp_path), {}, set()
+
+    def damage_or_repair(recently_delivered):
+        if flipped and (len(flipped) == 3 or chance.random() < 0.5):
+            flip_bit(*flipped.pop(chance.choice(list(flipped))))
+        elif (
+            victim := chance.choice(recently_delivered + chance.sample(list(places), 3))
+        ) not in flipped:
+            path, payload = places[victim]
+            flipped[victim] = path, chance.choice(payload), chance.randrange(8)
+            flip_bit(*flipped[victim])
+            ever_damaged.add(victim)
+
+    async def run(engine):
+        whole = tokens_in(all_units((await run_job(engine, options, 4, 1))[0]), options)
+        delivered, end = [], {"cursor": None, "reason": "max_batches"}
+        while end["reason"] == "max_batches":
+            for _ in range(chance.randint(1, 2)):
+                damage_or_repair([record_id for record_id, _ in delivered[-4:]])
+            own = options | {"cursor": end["cursor"], "max_batches": chance.randint(1, 2)}
+            steps, end = await run_job(engine, own, chance.randint(1, 3), chance.randint(1, 2))
+            delivered += tokens_in(all_units(steps), options)
+        assert not Counter(delivered) - Counter(whole), "something came twice"
+        lost = {record_id for record_id, _ in Counter(whole) - Counter(delivered)}
+        assert ever_damaged and lost <= ever_damaged
 
     with_engine(tmp_path, run)
 

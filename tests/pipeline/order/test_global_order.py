@@ -177,7 +177,11 @@ def test_uncached_files_give_the_same_records(tmp_path):
     write_ids(tmp_path, [300, 200], padding=100)
 
     async def run(engine):
-        engine.catalog.storage.read_if_cached = lambda *_: None
+        await drain(engine, max_batches=1, **GLOBAL)  # building the index reads them
+        for path in tmp_path.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return ids_of((await drain(engine, batch_size=100, **GLOBAL))[0])
 
     assert with_engine(tmp_path, run) == global_order(range(500))

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from recordfeed_engine.core.errors import Conflict, Error, InvalidArgument
+from recordfeed_engine.core.errors import Conflict, DataLoss, Error, InvalidArgument
 from recordfeed_engine.order import interleaving
 from tests.pipeline.order.test_order import file_sizes, order_options
 from tests.support.engine import drain, ids_of, stream, with_engine
 from tests.support.order import epoch_order
-from tests.support.records import flip_bit, write_ids
+from tests.support.records import example, flip_bit, write_ids, write_records
 
 PINNED_CURSOR = (
     "AVtbdHJ1ZSwwLDEsMzAxLDEwMCwyLDBdLFs0LCJmMWQwNGYxNTkzODYiLCJmYTBhN2I3ZTgwMzMiXSxbMjA0O"
@@ -110,6 +110,60 @@ def test_resume_is_exact_when_damage_is_skipped(tmp_path, monkeypatch, shuffle, 
             assert batch["skipped"] + rest["skipped"] == end["skipped"]
 
     with_engine(tmp_path, run)
+
+
+@pytest.mark.parametrize("change", ["repair", "damage"])
+@pytest.mark.parametrize("grouping", ["records", "best_fit", "budget"])
+def test_repairing_or_damaging_a_delivered_record_at_default_sizes(tmp_path, change, grouping):
+    tokens = [[1] * (1 + n % 37) for n in range(48_000)]
+    records = [example(id=[n], tokens=own) for n, own in enumerate(tokens)]
+    paths = [
+        write_records(tmp_path / f"{at:05d}", records[at : at + 6000])
+        for at in range(0, 48_000, 6000)
+    ]
+    options = {"on_error": "skip", "features": ["id", "tokens"], "batch_size": 256} | {
+        "records": {},
+        "best_fit": {"pack": {"length": 64, "method": "best_fit"}, "batch_size": 80},
+        "budget": {"batch_by_length": {"by": "tokens", "max_tokens": 5000}},
+    }[grouping]
+
+    def ids(batches):
+        if grouping != "best_fit":
+            return ids_of(batches)
+        return [n for row in ids_of(batches) for n in dict.fromkeys(row) if n]
+
+    def flip(victim):
+        before = records[victim - victim % 6000 : victim]
+        flip_bit(paths[victim // 6000], sum(len(record) + 16 for record in before) + 20)
+
+    if change == "repair":
+        flip(victim := 6100)
+    first, end = stream(tmp_path, max_batches=70, **options)
+    assert end["skipped"] == (change == "repair")
+    flip(victim if change == "repair" else (victim := ids(first)[-1]))
+    rest, end = stream(tmp_path, cursor=end["cursor"], **options)
+    expected = set(range(grouping == "best_fit", 48_000)) - (
+        {victim} if change == "repair" else set()
+    )
+    assert (sorted(ids(first + rest)), end["skipped"]) == (sorted(expected), 0)
+
+
+def test_a_repaired_length_resumes_exactly_and_a_newly_damaged_one_is_named(tmp_path):
+    write_ids(tmp_path, [100, 100])
+    options = {"on_error": "skip", "file_buffer_size": 20, "batch_size": 10}
+    sound = (path := tmp_path / "part-00000").read_bytes()
+    header = 0
+    for _ in range(30):
+        header += 16 + int.from_bytes(sound[header : header + 8], "little")
+    before_damage = stream(tmp_path, **options)[0][7]["cursor"]
+    flip_bit(path, header + 1)
+    batches, _ = stream(tmp_path, **options)
+    with pytest.raises(DataLoss, match=r"record 30 .*sound when the cursor was saved"):
+        stream(tmp_path, cursor=before_damage, **options)
+    path.write_bytes(sound)
+    assert ids_of(stream(tmp_path, cursor=batches[7]["cursor"], **options)[0]) == ids_of(
+        batches[8:]
+    )
 
 
 def test_a_resume_reads_near_its_position_and_the_cursor_is_small(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from recordfeed_engine.catalog import catalog
-from recordfeed_engine.core.errors import DataLoss, NotFound, ResourceExhausted
+from recordfeed_engine.core.errors import NotFound, ResourceExhausted
 from recordfeed_engine.core.limits import MIB, Limits
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.steps import Cutter
@@ -124,6 +124,7 @@ def test_a_stalled_rank_blocks_nobody_and_later_rejoins(documents):
     folder, files = documents
 
     async def run(engine):
+        engine.catalog.storage.is_local = False  # references alone would all fit the window
         ranks = await connect(job(engine, 2, batch_size=64, file_buffer_size=500))
         await in_lockstep(ranks, range(3))
         await ranks[0].reach(100)
@@ -266,7 +267,7 @@ def test_a_resume_reads_only_the_headers_of_large_records(images):
     assert with_engine(folder, run) < 55e6  # a replay of the records themselves would take 112 MB
 
 
-def test_a_resume_past_a_damaged_large_record_is_exact_or_fails(tmp_path):
+def test_a_resume_past_a_damaged_large_record_is_exact_with_or_without_skip(tmp_path):
     write_padded(tmp_path, 2, 60, 40_000)
     flip_bit(tmp_path / "part-0", 10 * 40_000)
     options = {"file_buffer_size": 5, "batch_size": 10}
@@ -277,8 +278,7 @@ def test_a_resume_past_a_damaged_large_record_is_exact_or_fails(tmp_path):
         cursor = batches[6]["cursor"]
         rest, _ = await drain(engine, on_error="skip", cursor=cursor, **options)
         assert ids_of(rest) == ids_of(batches[7:])
-        with pytest.raises(DataLoss, match="checksum is wrong"):
-            await drain(engine, cursor=cursor, **options)
+        assert ids_of((await drain(engine, cursor=cursor, **options))[0]) == ids_of(rest)
 
     with_engine(tmp_path, run)
 

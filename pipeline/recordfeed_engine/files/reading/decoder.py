@@ -9,7 +9,6 @@ from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.files.reading.framing import Framer
 from recordfeed_engine.files.reading.inflate import (
     MOST_RATIOS,
-    RELEASED_CODECS,
     BrokenCompression,
     Inflater,
     UnreadCompression,
@@ -73,14 +72,6 @@ class FileDecoder:
         self.pending_bytes = 0 if self.done else self._held_bytes()
         yield items, False
 
-    def give_back(self, most: int) -> int:
-        """Forget an unfinished record of a plain file. Returns the bytes that must come again."""
-        if self.compression or self.done or not (size := self._framer.forget_unfinished(most)):
-            return 0
-        self._inflated -= size
-        self.pending_bytes = 0
-        return size
-
     def _held_bytes(self) -> int:
         """A codec's window is charged to the stream as a record of its size would be."""
         return self._framer.pending_bytes + self._inflater.held_bytes
@@ -99,16 +90,9 @@ def open_tfrecord(
     place: Place,
     declared: str,
     limits: Limits,
-    released_codecs_only: bool = False,
 ) -> FileDecoder:
-    """`head` is the file's first bytes, and `declared` the compression_type option.
-
-    A stored cursor may have counted a file in a newer codec as damage that was skipped.
-    `released_codecs_only` keeps it so, or that cursor's position would shift.
-    """
+    """`head` is the file's first bytes, and `declared` the compression_type option."""
     found = detect_compression(head)
-    if released_codecs_only and found not in RELEASED_CODECS:
-        found = None
     if declared and found is not None and declared not in (found, found.removeprefix("HADOOP_")):
         raise InvalidArgument(
             f"compression_type is {declared}, but {quoted(file.path)} is "
@@ -120,11 +104,8 @@ def open_tfrecord(
     most_bytes = file.size * MOST_RATIOS[codec]
     if place.offset > most_bytes:
         raise InvalidArgument(f"the cursor points past the end of {quoted(file.path)}")
-    if released_codecs_only:
-        framer = Framer(file.path, place, most_bytes, limits)
-    else:
-        copy = head[:HEAD_BYTES].copy()  # a view would keep the whole first read alive
-        framer = Framer(file.path, place, most_bytes, limits, partial(identify, file.path, copy))
+    copy = head[:HEAD_BYTES].copy()  # a view would keep the whole first read alive
+    framer = Framer(file.path, place, most_bytes, limits, partial(identify, file.path, copy))
     if blocks := _BLOCK_INFLATERS.get(codec):
         return FileDecoder(file, place, blocks(file, limits), framer, False, limits, codec)
     return FileDecoder(file, place, inflater_for(codec), framer, not codec, limits, codec)

@@ -37,11 +37,15 @@ class Framer:
         most_bytes: int,
         limits: Limits,
         identify: Callable[[], Error | None] = lambda: None,
+        checks_payloads: bool = True,
+        is_mapped: bool = False,
     ) -> None:
         self._path = path
         self._most_bytes = most_bytes  # that the whole file can hold
         self._limits = limits
         self._identify = identify
+        self._checks_payloads = checks_payloads
+        self._is_mapped = is_mapped
         self._pieces: list[Bytes] = []
         self._collected = 0
         self.place = place
@@ -66,15 +70,17 @@ class Framer:
             return [self.lose_rest("the file is truncated inside this record")]
         return []
 
-    def forget_unfinished(self, most: int) -> int:
-        """Returns the bytes that it had of that record, or 0 if it keeps them, being too many."""
-        if not self._pieces or self.pending_bytes > most:
-            return 0
-        self._pieces, self.pending_bytes = [], 0
-        return self._collected
+    def forget_unfinished(self) -> int:
+        """Drop the start of an unfinished record, and return the size that it needs in all."""
+        size, self._pieces, self.pending_bytes = self.pending_bytes, [], 0
+        return size
 
-    def lose_rest(self, reason: str) -> Damage:
+    def lose_rest(self, reason: str, is_surely_tfrecord: bool = False) -> Damage:
         self.broken = True
+        if self.place.offset == 0 and not is_surely_tfrecord:
+            if other_format := self._identify():
+                return Damage(other_format)
+            reason = f"not TFRecord, or damaged at its very start: {reason}"
         return self._damage(reason)
 
     def _scan(self, data: Bytes, items: list[Item]) -> None:
@@ -84,9 +90,12 @@ class Framer:
             min(len(data) // (HEADER + FOOTER), _MOST_RECORDS_PER_CHUNK) + 2, np.int64
         )
         while True:
-            count, stop, length = kernels.scan_frames(data, at, longest, bounds)
+            count, stop, length = kernels.scan_frames(
+                data, at, longest, self._checks_payloads, bounds
+            )
             if count:
-                items.append(Chunk(data, bounds[: count + 1].copy(), self.place, HEADER, FOOTER))
+                found = bounds[: count + 1].copy()
+                items.append(Chunk(data, found, self.place, HEADER, FOOTER, self._is_mapped))
                 self._advance(int(bounds[count]) - at, count)
                 at = int(bounds[count])
             if stop == kernels.BAD_PAYLOAD:
@@ -106,7 +115,7 @@ class Framer:
         size = HEADER if len(start) < HEADER else HEADER + length + FOOTER
         if length and self.place.offset + size > self._most_bytes:
             reason = f"the file is truncated: it cannot hold this record's {length:,} bytes"
-            items.append(self.lose_rest(reason))
+            items.append(self.lose_rest(reason, is_surely_tfrecord=True))
             return
         try:
             if length > self._limits.max_record_bytes:
@@ -122,9 +131,5 @@ class Framer:
 
     def _damage(self, reason: str, size: int = 0) -> Damage:
         offset, number = self.place
-        if self.broken and offset == 0 and "cannot hold" not in reason:
-            if foreign := self._identify():
-                return Damage(foreign)
-            reason = f"not TFRecord, or damaged at its very start: {reason}"
         message = f"{quoted(self._path)}, record {number} at offset {offset}: {reason}"
         return Damage(DataLoss(message, file=self._path, record=number, offset=offset), size)

@@ -31,7 +31,6 @@ MOST_RATIOS = {
     "HADOOP_SNAPPY": 22,
 }
 COMPRESSIONS = tuple(MOST_RATIOS)
-RELEASED_CODECS = frozenset({"", "GZIP", "ZLIB"})  # all that version 1's cursors have seen read
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}

@@ -1,7 +1,7 @@
 """What reading a file yields, and the interface that turns stored bytes into it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -32,6 +32,7 @@ class Chunk:
     first: Place
     head: int
     tail: int
+    is_mapped: bool = False  # whether `data` is a view of the file itself, which may change
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -52,9 +53,7 @@ class Chunk:
         return Records(data, splits_of(sizes))
 
     def between(self, start: int, stop: int) -> "Chunk":
-        return Chunk(
-            self.data, self.bounds[start : stop + 1], self.place(start), self.head, self.tail
-        )
+        return replace(self, bounds=self.bounds[start : stop + 1], first=self.place(start))
 
     def place(self, index: int) -> Place:
         offset = self.first.offset + int(self.bounds[index] - self.bounds[0])
@@ -67,6 +66,7 @@ class Damage:
 
     error: Error
     size: int = 0  # of the one record that is lost, frame included; 0 if the rest of the file is
+    records_per_item: int = 1  # a snapshot's element may be several stored records
 
     @property
     def skippable(self) -> bool:
@@ -79,7 +79,7 @@ class Damage:
     @property
     def number(self) -> int:
         """Of the first record that is lost; -1 if the fault is the whole file's."""
-        return cast(int, self.error.details.get("record", -1))
+        return cast(int, self.error.details.get("record", -1)) // self.records_per_item
 
     @property
     def nbytes(self) -> int:

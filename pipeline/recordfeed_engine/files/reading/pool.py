@@ -5,7 +5,7 @@ so timing cannot change the order.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Generic
@@ -15,37 +15,26 @@ import anyio
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance
-from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Signal, all_of
 from recordfeed_engine.files.reading.inflate import READ_UNIT
-from recordfeed_engine.files.reading.progress import FileProgress
+from recordfeed_engine.files.reading.local_files import SMALL_FILE, LocalFiles, may_map
 from recordfeed_engine.files.reading.queues import Entry, FileQueue
-from recordfeed_engine.files.reading.requests import Requests
-from recordfeed_engine.files.reading.small_files import (
-    MOST_AT_ONCE,
-    SMALL_FILE,
-    Reading,
-    read_small_files,
-)
+from recordfeed_engine.files.reading.readers import HeldReader, MappedReader, Reading
 from recordfeed_engine.files.reading.source import Source
-from recordfeed_engine.files.storage.base import File
+from recordfeed_engine.files.storage.mappings import disk_reads
 
 SMALLEST_CHUNK, LARGEST_CHUNK = READ_UNIT, 2 * MIB
-# For each lane: the chunk being consumed, two queued, and two for the file that comes next.
-_WINDOWS_HELD = 5
-_WINDOWS_IN_FREE_MEMORY = 96
-_SMALLEST_SKIMMED, _SMALLEST_CHECKED_IN_PLACE = MIB, 4 * MIB  # of a file
 _HUGE_RECORD = 32 * MIB  # is read only when the consumer waits for it, and so one at a time
+_SMALL_FILES_AT_ONCE = 64
 
 
 class ReaderPool(Generic[Entry]):
     """Reads the files of `plan` in order, `parallelism` at a time.
 
-    The consumer takes them in that same order, and keeps at most `lanes` of them at once. Pools
-    that serve one stream each take a `share` of the read-ahead. With `skim`, large local records
-    are only located, and without `needs_bytes` they are checked and let go. It reserves memory for
-    its queues, unless their entries claim their own.
+    The consumer takes them in that same order, and has at most `lanes` of them open at once.
+    About `window` bytes are on request at a time. The pool reserves `windows_held` times that, for
+    what its queues hold without claiming it. Given `local`, it maps the files that it can.
     """
 
     def __init__(
@@ -55,46 +44,38 @@ class ReaderPool(Generic[Entry]):
         parallelism: int,
         lanes: int,
         resources: Resources,
-        share: float = 1,
-        skim: bool = False,
-        needs_bytes: bool = True,
-        entries_are_charged: bool = False,
+        window: int,
+        windows_held: int = 1,
+        local: LocalFiles | None = None,
+        first_row: int = 0,
+        checks_payloads: bool = True,
     ) -> None:
         self._source = source
+        self._plan = plan
         self._resources = resources
-        # A file may fill several lanes.
-        self._size = max(min(parallelism, len(source.files)), lanes)
-        # The order does not depend on the read-ahead, so it gives way as memory fills up.
-        affordable = resources.budget.free // _WINDOWS_IN_FREE_MEMORY
-        window = int(min(source.storage.window, affordable) * share)
+        self._size = max(min(parallelism, len(source.files)), lanes)  # a file may fill two lanes
         chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
-        self._chunk_size = chunk_size = max(chunk_size, SMALLEST_CHUNK)
-        self._plan = (
-            (queue, FileProgress(source, queue.index, queue.place, chunk_size)) for queue in plan
+        chunk_size = max(chunk_size, SMALLEST_CHUNK)
+        requests = max(1, window // (max(lanes, 1) * chunk_size))
+        self.reading = Reading(
+            source, resources, chunk_size, requests, local, first_row, checks_payloads
         )
-        self._planning = anyio.Lock(fast_acquire=True)
-        self._files_taken, self._expects_small_files = 0, False
-        self._reads_per_lane = max(1, window // (max(lanes, 1) * self._chunk_size))
         # A disk's read is soon over, so it needs no spare chunk to cover it.
-        queued_chunks = self._reads_per_lane + (not source.storage.is_local)
-        self._queue_bytes = self._chunk_size * queued_chunks - self._chunk_size // 2
-        chunks = max(self._size, lanes * self._reads_per_lane)
-        windows = 1 if entries_are_charged else _WINDOWS_HELD
-        ordinary = windows * min(chunks * self._chunk_size, source.total_bytes)
-        self._floor = Allowance(resources.budget, "reading ahead", ordinary)
-        self._large_records = Allowance(
-            resources.budget, "this stream's large records", remedy="lower file_parallelism"
-        )
+        queued_chunks = requests + (not source.storage.is_local)
+        self._queue_bytes = chunk_size * queued_chunks - chunk_size // 2
+        chunks = max(self._size, lanes * requests)
+        self._held_bytes = windows_held * min(chunks * chunk_size, source.total_bytes)
+        self._memory = Allowance(resources.budget, "reading ahead", remedy="lower file_parallelism")
         # A stream may want just one batch, so on a disk more are begun only as files are taken.
         self._first_begun = max(lanes, 1) if source.storage.is_local else self._size
+        self._planning = anyio.Lock(fast_acquire=True)
+        self._files_taken = 0
         self._untaken: deque[FileQueue[Entry]] = deque()
+        # Each paused reader waits for room in its queue or, under None, for room for another file.
         self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
-        self._arrival = Signal()
         self._awaited: FileQueue[Entry] | None = None
-        may_be_plain = source.storage.is_local and not source.compression_type
-        self._skimming = skim and may_be_plain
-        self._checks_in_place = not needs_bytes and may_be_plain
-        self._has_skimmed, self._skims_under_way = False, 0
+        self._arrival = Signal()
+        self._small_files_are_cached = False
         self._failure: Error | None = None
         self._scope = resources.tasks.start(self._run_readers)
 
@@ -102,11 +83,6 @@ class ReaderPool(Generic[Entry]):
     def on_storage(self) -> bool:
         """Whether the consumer waits for a file whose reader waits for its bytes."""
         return self._awaited is not None and self._awaited.on_storage
-
-    def stop_skimming(self) -> bool:
-        """Whether it may have given unchecked records, or be about to."""
-        self._skimming = False
-        return self._has_skimmed or self._skims_under_way > 0
 
     def take(self) -> FileQueue[Entry] | None:
         """The plan's next file, if a reader has begun it. Safe on the consumer's thread."""
@@ -125,7 +101,7 @@ class ReaderPool(Generic[Entry]):
                 pause.set()
 
     async def wait_for(self, queue: FileQueue[Entry] | None) -> None:
-        """Until the queue has an entry or, given None, until there is a file to take."""
+        """Wait until the queue has an entry or, given None, until there is a file to take."""
         self._awaited = queue
         self.resume_readers()
         while not (queue.entries if queue else self._untaken):
@@ -138,15 +114,16 @@ class ReaderPool(Generic[Entry]):
         self._scope.cancel()
         self._paused.clear()
         self._untaken.clear()
-        self._floor.close()
-        self._large_records.close()
+        self._memory.close()
 
     def _has_room(self, queue: FileQueue[Entry] | None) -> bool:
         if queue is None:
             return len(self._untaken) < min(self._first_begun + self._files_taken, self._size)
+        if not queue.wanted:
+            return True  # so that its reader wakes, and ends
         if queue.on_demand:
             return queue is self._awaited and not queue.entries
-        return queue.queued_bytes() < self._queue_bytes if queue.taken else not queue.entries
+        return queue.queued_bytes() < queue.most_bytes if queue.taken else not queue.entries
 
     async def _room_in(self, queue: FileQueue[Entry] | None) -> None:
         while not self._has_room(queue):
@@ -159,104 +136,118 @@ class ReaderPool(Generic[Entry]):
 
     async def _run_readers(self) -> None:
         try:
-            await all_of([self._work] * self._size, self._size)
-        except Error as failure:  # the plan's, since a file's goes into its queue
+            await all_of([self._read_files] * self._size, self._size)
+        except Error as failure:  # the plan's, since a file's failure goes into its queue
             self._failure = failure.copy()
             self._arrival.notify()
 
-    async def _work(self) -> None:
-        while reading := await self._next_file():
-            queue, progress = reading
+    async def _read_files(self) -> None:
+        while queue := await self._next_file():
             try:
-                await self._read_file(queue, progress)
-                queue.end()
+                await self._read_file(queue)
             except Exception as failure:
                 queue.end(failure)
             self._announce(queue)
 
-    async def _next_file(self) -> Reading[Entry] | None:
-        """The next that needs a reader. They get them in order, or a lane could wait for ever."""
+    async def _next_file(self) -> FileQueue[Entry] | None:
+        """The next file that needs a reader. They get one in order, or a lane could starve."""
         async with self._planning:
-            while begun := await self._begin_files():
-                self._untaken += [queue for queue, _ in begun]
+            while True:
+                await self._room_in(None)
+                count = min(self._files_taken, len(self._source.files), _SMALL_FILES_AT_ONCE)
+                if self._small_files_are_cached and count > 1:
+                    begun, size = await self._resources.disk.run(self._read_small_files, count)
+                    self._resources.totals.bytes_read += size
+                else:
+                    begun = list(islice(self._plan, 1))
+                self._untaken += begun
                 self._announce(None)
-                if not begun[-1][0].has_ended:
-                    return begun[-1]
-        return None
+                if not begun or not begun[-1].has_ended:
+                    return begun[-1] if begun else None
 
-    async def _begin_files(self) -> list[Reading[Entry]]:
-        await self._room_in(None)
-        most = min(self._files_taken, len(self._source.files), MOST_AT_ONCE)
-        if not self._expects_small_files or most <= 1:
-            return list(islice(self._plan, 1))
-        files = islice(self._plan, most)
-        begun = await self._resources.compute.run(read_small_files, files, self._chunk_size)
-        self._resources.totals.bytes_read += sum(progress.bytes_read for _, progress in begun)
-        return begun
-
-    async def _read_file(self, queue: FileQueue[Entry], progress: FileProgress) -> None:
-        totals, compute = self._resources.totals, self._resources.compute
-        while self._may_skim(progress.file) and queue.wanted and await self._skim(queue, progress):
-            await self._room_in(queue)
-        # Nothing is requested while the file is in a cache.
-        with closing(Requests(self._source.storage, progress, self._resources.tasks)) as requests:
+    async def _read_file(self, queue: FileQueue[Entry]) -> None:
+        if not queue.wanted:
+            return queue.end()
+        if self._is_small(queue):
+            self._resources.totals.bytes_read += self._source.files[queue.index].size
+            queue.on_storage = True
+            await self._resources.disk.run(self._read_if_small, queue)
+            queue.on_storage = False
+        if queue.has_ended:
+            return
+        self._small_files_are_cached = False
+        with closing(await self._reader_for(queue)) as reader:
             while queue.wanted:
-                data, counted = None, progress.bytes_read
-                if requests and progress.needs_data:
-                    queue.on_storage = True
-                    data = await requests.oldest()
-                    queue.on_storage = False
-                entries = await compute.run(_advance, queue, progress, data)
-                totals.bytes_read += progress.bytes_read - counted
-                queue.entries.extend(entries or ())
-                was_cached = entries is not None and data is None
-                self._expects_small_files = was_cached and progress.file.size <= SMALL_FILE
-                if (decoder := progress.decoder) and decoder.done:
-                    return progress.check_count()
+                queue.entries.extend(await reader.next_entries())
+                if reader.is_done:
+                    self._check_count(queue)
+                    break
                 self._announce(queue)
-                if not was_cached:
-                    requests.top_up(self._reads_per_lane if queue.taken and decoder else 1)
-                collecting = decoder.pending_bytes if decoder else 0
-                queue.on_demand = collecting > _HUGE_RECORD
+                queue.on_demand = reader.collecting > _HUGE_RECORD
                 await self._room_in(queue)
-                self._claim_large_record(collecting)
+                self._claim_large_record(reader.collecting)
+        queue.end()
 
-    def _may_skim(self, file: File) -> bool:
-        if self._skimming:
-            return file.size > _SMALLEST_SKIMMED
-        return self._checks_in_place and file.size > _SMALLEST_CHECKED_IN_PLACE
+    def _is_small(self, queue: FileQueue[Entry]) -> bool:
+        is_local = self._source.storage.is_local
+        return queue.wanted and is_local and self._source.files[queue.index].size <= SMALL_FILE
 
-    async def _skim(self, queue: FileQueue[Entry], progress: FileProgress) -> bool:
-        counted, is_unchecked = progress.bytes_read, self._skimming
-        self._skims_under_way += is_unchecked
-        queue.on_storage = True
-        entries = await self._resources.disk.run(_skim, queue, progress, not is_unchecked)
-        queue.on_storage = False
-        self._skims_under_way -= is_unchecked
-        self._resources.totals.bytes_read += progress.bytes_read - counted
-        if entries is None:
-            return False
-        self._has_skimmed |= is_unchecked
-        queue.entries.extend(entries)
-        self._announce(queue)
-        return True
+    def _read_small_files(self, count: int) -> tuple[list[FileQueue[Entry]], int]:
+        """Blocks. Read up to `count` files in one go, since a hop costs more than one of them.
+
+        Returns the files that it took from the plan, and the bytes that it read. It stops at one
+        that it cannot finish, which then needs a reader.
+        """
+        begun, size, queued = [], 0, 0
+        for queue in islice(self._plan, count):
+            begun.append(queue)
+            size += self._read_if_small(queue)
+            queued += queue.queued_bytes()
+            is_enough = queued >= self.reading.chunk_size
+            if is_enough or not queue.has_ended or not self._small_files_are_cached:
+                break
+        return begun, size
+
+    def _read_if_small(self, queue: FileQueue[Entry]) -> int:
+        """Blocks. End the queue of a small local file, unless it inflates to several chunks."""
+        if not self._is_small(queue):
+            return 0
+        file, reader = self._source.files[queue.index], HeldReader(self.reading, queue)
+        try:
+            reads_before = disk_reads()
+            data = self._source.local_storage.read_blocking(file, 0, file.size)
+            self._small_files_are_cached = file.is_on_disk and disk_reads() == reads_before
+            entries = reader.decode(data)
+            if reader.is_done or not queue.wanted:
+                queue.entries.extend(entries)
+                if reader.is_done:
+                    self._check_count(queue)
+                queue.end()
+        except Exception as failure:
+            queue.end(failure)
+        return file.size
+
+    async def _reader_for(self, queue: FileQueue[Entry]) -> MappedReader[Entry] | HeldReader[Entry]:
+        reading, file = self.reading, self._source.files[queue.index]
+        if reading.local and may_map(self._source, file) and queue.place.offset <= file.size:
+            row = reading.first_row + queue.index
+            if mapping := await self._resources.disk.run(reading.local.mapping, row):
+                queue.most_bytes = reading.chunk_size // 2  # which is one stretch, at full speed
+                return MappedReader(reading, queue, mapping)
+        self._memory.claim("chunks", self._held_bytes)
+        queue.most_bytes = self._queue_bytes
+        return HeldReader(reading, queue)
+
+    def _check_count(self, queue: FileQueue[Entry]) -> None:
+        if queue.records is not None:
+            self._source.check_count(queue.index, queue.records)
 
     def _claim_large_record(self, size: int) -> None:
-        """For its pieces, their joined copy and its predecessor. The reader keeps the claim for
-        its next file, since the record outlives the reading of this one."""
+        """Claim room for a record's pieces, their joined copy and the record before it.
+
+        A reader keeps its claim for its next file, since the record outlives the reading of this.
+        """
         if size > _HUGE_RECORD:
-            self._large_records.claim(self, 2 * size)
-        elif size > self._chunk_size:
-            self._large_records.claim(anyio.get_current_task().id, 3 * size)
-
-
-def _advance(
-    queue: FileQueue[Entry], progress: FileProgress, data: Bytes | None
-) -> Sequence[Entry] | None:
-    items = progress.advance(data)
-    return None if items is None else queue.refined(items, progress.is_plain)
-
-
-def _skim(queue: FileQueue[Entry], progress: FileProgress, checked: bool) -> Sequence[Entry] | None:
-    chunk = progress.skim(checked)
-    return None if chunk is None else queue.refined([chunk], is_plain=True)
+            self._memory.claim(self, 2 * size)
+        elif size > self.reading.chunk_size:
+            self._memory.claim(anyio.get_current_task().id, 3 * size)

@@ -5,22 +5,20 @@ from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from recordfeed_engine.core.errors import Error, reportable
-from recordfeed_engine.files.reading.items import Item, Place
+from recordfeed_engine.files.reading.items import Chunk, Item, Place
 
 
-class Weighed(Protocol):
+class HasSize(Protocol):
     @property
     def nbytes(self) -> int: ...
 
 
-Entry = TypeVar("Entry", bound=Weighed)
+Entry = TypeVar("Entry", bound=HasSize)
 
 
 class FileQueue(Generic[Entry]):
     """One file's entries, from a reader on the event loop to a consumer on any one thread.
 
-    `refine` makes entries of the decoded items, on the thread that decoded them, and says whether
-    more are wanted. It is told whether the file's frames could be fetched again by their offsets.
     The last entry is None at the file's end, or the Error that stopped the reader.
     """
 
@@ -28,17 +26,33 @@ class FileQueue(Generic[Entry]):
         self,
         index: int,
         place: Place,
-        refine: Callable[[list[Item], bool], tuple[Sequence[Entry], bool]],
+        make_entries: Callable[[list[Item]], tuple[Sequence[Entry], bool]],
+        expected_end: int | None = None,
     ) -> None:
+        """`make_entries` runs on the thread that decoded the items, and also says whether more
+        are wanted. If it will want only a part of the file, `expected_end` is about where that
+        ends, in stored bytes, so that little is requested beyond it."""
         self.index = index  # in the source's files
-        self.place = place
-        self._refine = refine
+        self.place = place  # where reading begins
+        self.expected_end = expected_end
         self.entries: deque[Entry | Error | None] = deque()
+        self.records: int | None = place.number  # so far; None once the file's rest is lost
+        self.is_plain = True  # until its reader finds that the file is compressed
         self.wanted = True
-        self.taken = self.on_storage = self.on_demand = self.has_ended = False
+        self.taken = False  # by the consumer
+        self.on_storage = False  # its reader is waiting for bytes
+        self.on_demand = False  # its next record is so large that it is not read ahead
+        self.most_bytes = 0  # that may be queued before its reader pauses
+        self.has_ended = False
+        self._make_entries = make_entries
 
-    def refined(self, items: list[Item], is_plain: bool) -> Sequence[Entry]:
-        entries, wanted = self._refine(items, is_plain)
+    def entries_for(self, items: list[Item]) -> Sequence[Entry]:
+        for last in items[-1:]:
+            if isinstance(last, Chunk):
+                self.records = last.first.number + len(last)
+            else:
+                self.records = None if last.loses_rest else last.number + 1
+        entries, wanted = self._make_entries(items)
         if not wanted:
             self.wanted = False
         return entries

@@ -7,14 +7,17 @@ from typing import Self
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.files.reading.items import Chunk, Damage, Item, Place
+from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.files.reading.pool import ReaderPool
 from recordfeed_engine.files.reading.queues import FileQueue
 from recordfeed_engine.files.reading.source import Source
 
 _PARALLELISM = 16
+# For each lane: the chunk being consumed, two queued, and two for the file that comes next.
+_WINDOWS_HELD = 5
 
 
-def _as_they_are(items: list[Item], is_plain: bool) -> tuple[list[Item], bool]:
+def _as_they_are(items: list[Item]) -> tuple[list[Item], bool]:
     return items, True
 
 
@@ -22,7 +25,8 @@ class Scan:
     """Yields (file index, item) with the files' items mixed, and None as each file's last item.
 
     `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
-    and ends only its own file. With `skim`, a chunk of large records may come without its bytes.
+    and ends only its own file. With `skim`, only where the records lie is wanted: their
+    payloads may be neither read nor checked.
     """
 
     def __init__(
@@ -38,7 +42,21 @@ class Scan:
         self._lane_count = lanes = min(lanes, len(chosen))
         self._lanes: list[FileQueue[Item]] = []
         plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
-        self._pool = ReaderPool(source, plan, _PARALLELISM, lanes, resources, skim=skim)
+        window = resources.budget.look_ahead(source.storage.window)
+        # A mapped file can change under whoever reads its chunks, so others get copies.
+        local = LocalFiles([source]) if skim else None
+        self._pool = ReaderPool(
+            source,
+            plan,
+            _PARALLELISM,
+            lanes,
+            resources,
+            window,
+            _WINDOWS_HELD,
+            local,
+            checks_payloads=not skim,
+        )
+        self._pool.reading.headers_only = skim
 
     def __enter__(self) -> Self:
         return self

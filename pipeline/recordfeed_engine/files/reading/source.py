@@ -8,13 +8,13 @@ from typing import Self
 
 from recordfeed_engine.core.errors import DataLoss, quoted
 from recordfeed_engine.core.limits import Limits
-from recordfeed_engine.core.native.jit import Bytes, Table
+from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.files.reading.decoder import open_tfrecord
 from recordfeed_engine.files.reading.items import Decoder, Place
 from recordfeed_engine.files.storage.base import File, Storage
-from recordfeed_engine.files.storage.local import stamps_of
+from recordfeed_engine.files.storage.local import LocalStorage
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,10 @@ class Source:
     compression_type: str = ""
     declared_counts: Sequence[int] | None = None  # of each file's records, if the dataset says
     warnings: Sequence[Notice] = ()
-    # For the first release's cursors: what it found for the same pattern, if that differs, and
-    # whether to lose files in newer codecs as it did.
-    released_files: Sequence[File] | None = None
-    released_codecs_only: bool = False
     _shards: dict[tuple[int, int], Self] = field(default_factory=dict, init=False, compare=False)
 
     def decoder(self, file: File, head: Bytes, place: Place) -> Decoder:
-        return open_tfrecord(
-            file, head, place, self.compression_type, self.limits, self.released_codecs_only
-        )
+        return open_tfrecord(file, head, place, self.compression_type, self.limits)
 
     def unshuffled_turns(self) -> tuple[int, int]:
         """With `shuffle: false`: how many files take turns, and the records in one turn."""
@@ -65,6 +59,12 @@ class Source:
             self._shards[index, count] = replace(self, files=files, declared_counts=counts)
         return self._shards[index, count]
 
+    @property
+    def local_storage(self) -> LocalStorage:
+        """Only where the storage `is_local`."""
+        assert isinstance(self.storage, LocalStorage)
+        return self.storage
+
     @cached_property
     def total_bytes(self) -> int:
         return sum(file.size for file in self.files)
@@ -72,11 +72,6 @@ class Source:
     @cached_property
     def paths(self) -> Records:
         return Records.of([file.path.encode(errors="surrogateescape") for file in self.files])
-
-    @cached_property
-    def stamps(self) -> tuple[Bytes, Table]:
-        """Only where the storage is local."""
-        return stamps_of(self.storage.root, self.files)
 
     @cached_property
     def digests(self) -> tuple[int, str, str]:
@@ -89,7 +84,7 @@ class Source:
     def identity(self) -> str:
         """Equal for two sources on this server only if they hold the very same records."""
         versions = _digest("\0".join(file.version for file in self.files))
-        manner = self.compression_type, self.released_codecs_only, self.declared_counts
+        manner = self.compression_type, self.declared_counts
         return _digest(ascii((self.storage.root, self.digests, versions, manner)))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from recordfeed_engine.core.native.jit import Bytes
@@ -19,6 +19,7 @@ class File:
     path: str
     size: int
     version: str  # changes whenever the contents may have
+    is_on_disk: bool = field(default=False, compare=False)  # not on a network or FUSE mount
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +46,6 @@ class Storage(Protocol):
 
     async def read(self, file: File, offset: int, size: int) -> Bytes:
         """Exactly `size` bytes of this version of the file, or an error that names it."""
-
-    def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
-        """The same, on any thread, but only if that takes no waiting."""
 
     def opened(self, file: File) -> AbstractContextManager[int]:
         """Blocks. A descriptor, if `is_local`. Leaving raises unless it was this very version."""

@@ -126,9 +126,6 @@ class ObjectStorage:
         self._reader = self._store_as_stored
         return data
 
-    def read_if_cached(self, file: File, offset: int, size: int) -> None:
-        return None
-
     def opened(self, file: File) -> NoReturn:
         raise AssertionError("only a local file has a descriptor")
 

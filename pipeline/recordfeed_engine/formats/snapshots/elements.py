@@ -1,6 +1,7 @@
 """Cuts a shard into elements. An element is a fixed number of stored records, framing and all."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from recordfeed_engine.core.errors import DataLoss, Error, TooLarge, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.files.reading.framing import Framer
-from recordfeed_engine.files.reading.inflate import RELEASED_CODECS, detect_compression
+from recordfeed_engine.files.reading.inflate import detect_compression
 from recordfeed_engine.files.reading.items import Chunk, Damage, Decoder, Item, Place
 from recordfeed_engine.formats.snapshots.kernels import LENGTH, scan_lengths
 
@@ -20,7 +21,7 @@ def compression_of(head: Bytes, version: int) -> str:
     """Told from a data file's first bytes, since only `distributed_save` records it."""
     if version == 2:
         found = detect_compression(head) if len(head) else ""
-        return found if found in RELEASED_CODECS else "SNAPPY"
+        return found if found in ("", "GZIP", "ZLIB") else "SNAPPY"
     # A length can spell gzip's magic number, but gzip's ninth byte is never this tag.
     if len(head) <= LENGTH or head[LENGTH] != _FIELD_1:
         return "GZIP" if detect_compression(head) == "GZIP" else ""
@@ -89,7 +90,10 @@ class ElementDecoder:
             elements: list[Item] = []
             try:
                 for item in items:
-                    elements += self._group(item) if isinstance(item, Chunk) else [item]
+                    if isinstance(item, Chunk):
+                        elements += self._group(item)
+                    else:
+                        elements.append(replace(item, records_per_item=self._width))
                 self._check(pending := self._bytes + self._inner.pending_bytes)
             except TooLarge as error:
                 self.done = True

@@ -44,10 +44,6 @@ class Shards:
         pieces = [await self._storage.read(*each) for each in self._ranges(file, offset, size)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
-    def read_if_cached(self, file: File, offset: int, size: int) -> Bytes | None:
-        only, *others = self._ranges(file, offset, size)
-        return None if others else self._storage.read_if_cached(*only)
-
     def opened(self, file: File) -> NoReturn:
         raise AssertionError("only a local file has a descriptor")
 

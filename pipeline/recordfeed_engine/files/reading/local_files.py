@@ -1,0 +1,148 @@
+"""Knows where a stream's files lie on this machine, and keeps some of them mapped."""
+
+import os
+import threading
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from recordfeed_engine.core.limits import GIB, KIB
+from recordfeed_engine.core.native.files import STAMP_COLUMNS
+from recordfeed_engine.core.native.jit import Ints
+from recordfeed_engine.files.reading.kernels import HEADER, starts_with_frame
+from recordfeed_engine.files.reading.source import Source
+from recordfeed_engine.files.storage.base import File
+from recordfeed_engine.files.storage.mappings import CAN_MAP, Mapping, guard_mappings, map_file
+
+SMALL_FILE = 64 * KIB  # reading a file of this size costs less than mapping it
+LARGE_RECORD = 32 * KIB  # from this size on, a read of its own costs little beside its bytes
+
+# A row of the table is a file's stamp, then where it is mapped or else 0, and then its access.
+MAPPED_AT, ACCESS, FILE_COLUMNS = range(STAMP_COLUMNS, STAMP_COLUMNS + 3)
+# How a job gets a file's records: not known yet, from a mapping, by pread, or from its storage.
+UNKNOWN, BY_MAPPING, BY_READING, BY_REQUEST = range(4)
+
+# Past either bound everything is unmapped, and mapped again as it is needed. Linux keeps 8 bytes
+# of page tables for every 4 KiB that has been touched.
+_MOST_MAPPED_FILES, _MOST_TOUCHED_BYTES = 4096, 4 * GIB
+
+
+class _Generation:
+    """Mappings that were made together. A job that may have seen their addresses holds this.
+
+    It may also see those of later generations, so each keeps its successor alive.
+    """
+
+    def __init__(self) -> None:
+        self.mappings: dict[int, Mapping] = {}
+        self.touched_bytes = 0
+        self.successor: _Generation | None = None
+
+
+class LocalFiles:
+    """One table row for each file of each source, filled in when the file is first needed.
+
+    Readers and jobs use it from many threads.
+    """
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        guard_mappings()
+        self._sources = sources
+        *first_rows, rows = accumulate((len(source.files) for source in sources), initial=0)
+        self.first_rows = np.array(first_rows, np.int64)
+        self.table = np.zeros((rows, FILE_COLUMNS), np.int64)
+        self.generation = _Generation()
+        # Touching a page that is not in memory would block a compute thread. So while jobs find
+        # that their records are on the disk, they have many disk threads read them instead.
+        self.is_cold = True
+        self._paths: list[np.ndarray] = []  # keeps alive what the table points to
+        self._lock = threading.Lock()
+
+    def file_at(self, row: int) -> tuple[Source, File]:
+        number = int(np.searchsorted(self.first_rows, row, "right")) - 1
+        source = self._sources[number]
+        return source, source.files[row - self.first_rows.item(number)]
+
+    def unprepared(self, rows: Ints) -> list[int]:
+        """Those of these files that a job has yet to locate, or would do well to map."""
+        is_unprepared = self.table[rows, ACCESS] == UNKNOWN
+        if self._maps_for_jobs:
+            is_unmapped = self.table[rows, MAPPED_AT] == 0
+            is_unprepared |= is_unmapped & (self.table[rows, ACCESS] == BY_MAPPING)
+        return rows[is_unprepared].tolist()  # type: ignore[no-any-return]
+
+    def prepare(self, rows: Sequence[int]) -> None:
+        """Blocks."""
+        for row in rows:
+            self._locate(row)
+            is_wanted = self._maps_for_jobs and self.table[row, ACCESS] == BY_MAPPING
+            if is_wanted and not self.mapping(row):
+                self.table[row, ACCESS] = BY_READING
+
+    def mapping(self, row: int) -> Mapping | None:
+        """Blocks. The file's mapping, or None if it is compressed, or better read into memory.
+
+        On a network file system only files of large records are mapped, and only so that a reader
+        can walk from one header to the next. Jobs read such records by pread.
+        """
+        if mapping := self.generation.mappings.get(row):
+            return mapping
+        self._locate(row)
+        source, file = self.file_at(row)
+        with source.local_storage.opened(file) as descriptor:
+            header = np.frombuffer(os.pread(descriptor, HEADER, 0), np.uint8)
+            is_plain = starts_with_frame(header)
+            if is_plain and (
+                file.is_on_disk or int.from_bytes(header[:8], "little") >= LARGE_RECORD
+            ):
+                mapping = map_file(descriptor, file.size)
+        return mapping and self._keep(row, mapping)
+
+    def note_touched(self, size: int) -> None:
+        with self._lock:
+            self.generation.touched_bytes += size
+            if self.generation.touched_bytes > _MOST_TOUCHED_BYTES:
+                self._unmap_all()
+
+    def close(self) -> None:
+        with self._lock:
+            self._unmap_all()
+
+    @property
+    def _maps_for_jobs(self) -> bool:
+        """Among too many files, each would be unmapped again before it had paid for itself."""
+        return len(self.table) <= _MOST_MAPPED_FILES and not self.is_cold
+
+    def _locate(self, row: int) -> None:
+        if self.table[row, ACCESS] != UNKNOWN:
+            return
+        source, file = self.file_at(row)
+        access = BY_REQUEST
+        if source.storage.is_local:
+            path, *version = source.local_storage.stamp(file)
+            self._paths.append(text := np.frombuffer(path + b"\0", np.uint8))
+            self.table[row, :STAMP_COLUMNS] = text.ctypes.data, *version
+            access = BY_MAPPING if file.is_on_disk and may_map(source, file) else BY_READING
+        self.table[row, ACCESS] = access
+
+    def _keep(self, row: int, mapping: Mapping) -> Mapping:
+        with self._lock:
+            if len(self.generation.mappings) >= _MOST_MAPPED_FILES:
+                self._unmap_all()
+            mapping = self.generation.mappings.setdefault(row, mapping)
+            if self.table[row, ACCESS] == BY_MAPPING:
+                self.table[row, MAPPED_AT] = mapping.address
+        return mapping
+
+    def _unmap_all(self) -> None:
+        """The mappings end when the last job that holds their generation does."""
+        self.table[list(self.generation.mappings), MAPPED_AT] = 0
+        self.generation.successor = successor = _Generation()
+        self.generation = successor
+
+
+def may_map(source: Source, file: File) -> bool:
+    """Whether it is worth opening the file to see."""
+    is_local_and_long = source.storage.is_local and file.size > SMALL_FILE
+    return CAN_MAP and is_local_and_long and not source.compression_type
