@@ -110,7 +110,7 @@ class Attempts:
                 return False
             if failure.details.get("compiling") and not self._knows_of_compiling:
                 self._knows_of_compiling = self._is_showing_progress = True
-                yield Progress("compiling its kernels for this CPU, only this once")
+                yield Progress("compiling its kernels, since this is its first start")
                 yield Pause(0)
                 return True
             if isinstance(progress := failure.details.get("progress"), int | float):
