@@ -4,8 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordfeed_engine.core.native.intrinsics import copy, load8, load32, load64, store8, store32
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel, outline
+from recordfeed_engine.core.native.intrinsics import (
+    copy,
+    load8,
+    load32,
+    load64,
+    store8,
+    store32,
+    wrapping_add,
+)
+from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel
 
 # The types that integers may travel in, narrowest first, each with what is added to a value on
 # arrival. The one with an offset holds token ids beside the label -100 or the padding -1.
@@ -24,20 +32,22 @@ _SIZES, _OFFSETS, _LOWEST, _HIGHEST = np.array(
         for kind, offset in NARROW_TYPES
     ]
 ).T.copy()
-_GLANCE_BYTES = 256
+_SAMPLED_VALUES = 128
 
 
-@outline
-def _narrowest_type(data: Bytes, end: int, item: int) -> int:
-    low = high = 0
+@inline
+def _value(data: Bytes, index: int, item: int) -> int:
     if item == 8:
-        for index in range(end // 8):
-            value = load64(data, 8 * index)
-            low, high = min(low, value), max(high, value)
-    else:
-        for index in range(end // 4):
-            value = (load32(data, 4 * index) ^ 1 << 31) - (1 << 31)
-            low, high = min(low, value), max(high, value)
+        return load64(data, 8 * index)
+    return (load32(data, 4 * index) ^ 1 << 31) - (1 << 31)
+
+
+@inline
+def _narrowest_type(data: Bytes, item: int, stride: int) -> int:
+    low = high = 0
+    for index in range(0, len(data) // item, stride):
+        value = _value(data, index, item)
+        low, high = min(low, value), max(high, value)
     for choice in range(len(_SIZES)):
         if _SIZES[choice] < item and _LOWEST[choice] <= low and high <= _HIGHEST[choice]:
             return choice
@@ -45,19 +55,27 @@ def _narrowest_type(data: Bytes, end: int, item: int) -> int:
 
 
 @inline
-def _store_low_bytes(data: Bytes, item: int, size: int, offset: int, out: MutableBytes) -> None:
-    """Inlined with a constant `item`, each of these loops becomes vector instructions."""
-    count = len(data) // item
+def _store_as(choice: int, data: Bytes, item: int, out: MutableBytes) -> bool:
+    """Whether all values fit. Inlined with a constant `item`, each loop runs on vectors."""
+    count, size, offset = len(data) // item, _SIZES[choice], _OFFSETS[choice]
+    shift, bits_used = -_LOWEST[choice], 0  # shifted, the type's values begin at 0
     if size == 1:
         for index in range(count):
-            store8(out, index, load32(data, item * index))
+            value = _value(data, index, item)
+            bits_used |= wrapping_add(value, shift)
+            store8(out, index, value)
     elif size == 2:
         shorts = out.view(np.uint16)
         for index in range(count):
-            shorts[index] = load32(data, item * index) - offset
+            value = _value(data, index, item)
+            bits_used |= wrapping_add(value, shift)
+            shorts[index] = wrapping_add(value, -offset)
     else:
         for index in range(count):
-            store32(out, 4 * index, load32(data, item * index))
+            value = _value(data, index, item)
+            bits_used |= wrapping_add(value, shift)
+            store32(out, 4 * index, value)
+    return bool(bits_used >> 8 * size == 0)
 
 
 @kernel
@@ -65,15 +83,15 @@ def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
     """Write signed integers of `item` bytes, 4 or 8, in the narrowest type that holds them all.
 
     Returns that type's place in NARROW_TYPES, or -1 if none is narrower. `out` is half of `data`.
+    The type is first guessed from a sample, so the values are nearly always read only once.
     """
-    if _narrowest_type(data, min(len(data), _GLANCE_BYTES), item) < 0:
-        return -1  # hashes and timestamps show themselves at once
-    choice = _narrowest_type(data, len(data), item)
-    if choice >= 0 and item == 8:
-        _store_low_bytes(data, 8, _SIZES[choice], _OFFSETS[choice], out)
-    elif choice >= 0:
-        _store_low_bytes(data, 4, _SIZES[choice], _OFFSETS[choice], out)
-    return choice
+    for stride in (len(data) // item // _SAMPLED_VALUES | 1, 1):
+        choice = _narrowest_type(data, item, stride)
+        if choice < 0:
+            break
+        if _store_as(choice, data, 8, out) if item == 8 else _store_as(choice, data, 4, out):
+            return choice
+    return -1
 
 
 @kernel
