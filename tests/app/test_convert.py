@@ -277,9 +277,18 @@ def test_tfrecords_are_filtered_resharded_and_unpacked_as_they_are(here):
 
 def test_a_set_with_a_missing_shard_is_converted_only_if_allowed(here):
     write_records(here.path / "in/a-00000-of-00002", [b"\xff"])
-    assert "missing_shards" in here.error("in")
+    assert "--allow missing_shards" in here.error("in")
     assert here.raw("in", "--allow", "missing_shards") == [b"\xff"]
     assert "features=" not in here.said
+
+
+def test_training_and_held_out_files_are_merged_only_if_that_is_meant(here):
+    files = [here.put(f"d/{split}.jsonl", LINES) for split in ("train", "test")]
+    write_ids(here.path / "r/train", [1])
+    write_ids(here.path / "r/eval", [1])
+    for source in ("d", "d/*.jsonl", "r"):
+        assert "--allow mixed_splits" in here.error(source)
+    assert here.rows(*files) == here.rows("d", "--allow", "mixed_splits") == STORED * 2
 
 
 def test_a_tfds_split_keeps_its_records(here):

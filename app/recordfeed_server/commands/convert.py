@@ -51,7 +51,7 @@ def convert(
     split: Annotated[str | None, typer.Option(help="Of TFRecords, these slices: `[:90%]`.")] = None,
     where: Annotated[str | None, typer.Option(help="Of TFRecords, only these: `fare > 0`.")] = None,
     allow: Annotated[
-        list[str] | None, typer.Option(metavar="CODE", help="Read TFRecords despite this refusal.")
+        list[str] | None, typer.Option(metavar="CODE", help="Go on despite this refusal.")
     ] = None,
     shard_bytes: Annotated[
         str, typer.Option(help="The most in one shard, before compression.")
@@ -67,14 +67,17 @@ def convert(
     limits = read_settings({"host": "localhost"})
     chosen, tokenizers = _read_features(features, limits), _read_tokenizers(tokenize or [])
     found = find_sources(sources, destination)
-    choices = {"split": split, "where": where, "allow": allow}
+    choices: dict[str, Any] = {"split": split, "where": where}
     choices = {name: value for name, value in choices.items() if value}
     _check_flags(found, choices, chosen)
+    if found.mixed_splits and not split and "mixed_splits" not in (allow or ()):
+        # A stream only warns of this, but once converted the splits could not be told apart.
+        raise InvalidArgument(f"{found.mixed_splits}. If this is meant, give --allow mixed_splits")
 
     writer = RecordWriter(destination, shard_bytes, compression, overwrite)
     try:
         conversion = Conversion(writer, chosen, tokenizers)
-        others = _convert(conversion, sources, found, choices, limits)
+        others = _convert(conversion, sources, found, choices | {"allow": allow}, limits)
         if not writer.records:
             reasons = "".join(f"\n  {each}" for each in _first_few(conversion.passed_over))
             raise InvalidArgument(f"there are no records to write{reasons}")

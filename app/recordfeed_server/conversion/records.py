@@ -65,7 +65,12 @@ async def convert_records(
 
 
 async def _open(engine: Engine, options: Mapping[str, Any], render: Render) -> Stream:
-    stream = await engine.open_stream(StreamOptions.read(options, engine.limits), render)
+    try:
+        stream = await engine.open_stream(StreamOptions.read(options, engine.limits), render)
+    except InvalidArgument as error:
+        if code := error.details.get("allow"):
+            raise InvalidArgument(f"{error.message}, as in --allow {code}") from None
+        raise
     stream.plan = replace(stream.plan, parser=RawRecords())  # a TFDS folder's would decode them
     return stream
 

@@ -16,6 +16,8 @@ from typing import IO, Any, Literal, NamedTuple
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
 from recordfeed_engine.files.reading.kernels import starts_with_frame
 from recordfeed_engine.files.reading.signatures import codec_of
+from recordfeed_engine.files.reading.suspicions import _held_out
+from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.files.writing.pieces import read_only
 
 if sys.version_info >= (3, 14):
@@ -62,12 +64,14 @@ class Sources(NamedTuple):
     files: list[SourceFile]
     others: list[str]  # the paths of what else the folders hold
     folders: list[str]
+    mixed_splits: str | None = None  # says so, if one pattern found training and held-out files
 
 
 def find_sources(patterns: Sequence[str], destination: str) -> Sources:
     found: list[SourceFile] = []
-    folders = []
+    folders, searches = [], []
     for pattern in patterns:
+        start = len(found)
         path = os.path.expanduser(pattern)
         paths = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
         if not paths and re.search(r"://|@[0-9]|,", pattern):  # a stream's kind of pattern
@@ -82,6 +86,7 @@ def find_sources(patterns: Sequence[str], destination: str) -> Sources:
                 found.append(_source_file(path, ""))
             else:
                 raise InvalidArgument(f"{quoted(path)} is a pipe or a device; save it to a file")
+        searches.append([file.path for file in found[start:]])
     found = list({os.path.abspath(file.path): file for file in found}.values())
     # An earlier run may have left its shards inside the folder that is converted.
     earlier = re.compile(re.escape(os.path.abspath(destination)) + "-[0-9]+-of-").match
@@ -91,7 +96,11 @@ def find_sources(patterns: Sequence[str], destination: str) -> Sources:
         raise _nothing_readable(patterns, found)
     paths_chosen = {file.path for file in chosen}
     others = [file.path for file in found if file.path not in paths_chosen]
-    return Sources(chosen[0].format, chosen, others, folders)
+    listings = ([File(path, 0, "") for path in each if path in paths_chosen] for each in searches)
+    doubts = (message for files in listings for message, _ in _held_out(files))
+    # An image's name may hold any word, and its class folders have a check of their own.
+    mixed_splits = None if chosen[0].format == "images" else next(doubts, None)
+    return Sources(chosen[0].format, chosen, others, folders, mixed_splits)
 
 
 def is_hidden(name: str) -> bool:
