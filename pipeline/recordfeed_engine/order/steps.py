@@ -22,6 +22,7 @@ log = logging.getLogger("recordfeed")
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 8 * MIB
 _MOST_STEPS_PER_BLOCK = 128
+_UNHELD_DISCOUNT = 8
 
 
 class Schedule(NamedTuple):
@@ -167,7 +168,10 @@ class Cutter:
         if not (units := len(run)):
             yield None
             return
-        size = stored_bytes(run.references) + run.references.nbytes
+        stored = stored_bytes(run.references)
+        # Records that are not held cost a block no memory, so it may refer to more of them.
+        is_held = run.references.item(0, ADDRESS) > 0
+        size = (stored if is_held else stored // _UNHELD_DISCOUNT) + run.references.nbytes
         step_size = self._schedule.batch_size * self._schedule.world_size
         at = kept = 0
         while at < units:
@@ -186,7 +190,7 @@ class Cutter:
                 self._steps.append(step)
                 self._begin_step(step.after, step.stop)
             elif taken == units and run.splits is None:
-                self._refuse_huge_step(size - run.references.nbytes)
+                self._refuse_huge_step(stored)
         self._keep(run, kept, at)
 
     def _keep(self, run: Run, start: int, stop: int) -> None:

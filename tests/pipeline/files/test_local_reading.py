@@ -123,7 +123,7 @@ def test_a_file_that_is_cut_under_its_reader_is_not_taken_for_damage(
     tmp_path, monkeypatch, on_error
 ):
     path = write_records(tmp_path / "part", padded([500] * 4000))
-    monkeypatch.setattr(Mapping, "bring_in", lambda *_: os.truncate(path, 4096))
+    monkeypatch.setattr(Mapping, "read_ahead", lambda *_: os.truncate(path, 4096))
     with pytest.raises(DataLoss, match="shortened"):
         stream(tmp_path, on_error=on_error)
 

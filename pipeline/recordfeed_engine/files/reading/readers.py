@@ -1,5 +1,6 @@
 """The two ways to go through one file: in a mapping, or in chunks that are held in memory."""
 
+import mmap
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +16,14 @@ from recordfeed_engine.core.tensors.types import NO_BYTES
 from recordfeed_engine.files.reading.decoder import FileDecoder
 from recordfeed_engine.files.reading.framing import Framer
 from recordfeed_engine.files.reading.inflate import READ_UNIT
-from recordfeed_engine.files.reading.items import HEAD_BYTES, Decoder, Item
+from recordfeed_engine.files.reading.items import HEAD_BYTES, Chunk, Decoder, Item
 from recordfeed_engine.files.reading.kernels import HEADER, starts_with_frame
 from recordfeed_engine.files.reading.local_files import LARGE_RECORD, LocalFiles
 from recordfeed_engine.files.reading.queues import Entry, FileQueue
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.mappings import Mapping
 
-_RECORDS_PER_STRETCH = 4096  # so that the references to tiny records stay small
+_RECORDS_PER_STRETCH = 8000  # so that the references to tiny records stay small
 _CHUNKS_IN_A_LONG_FILE = 4
 
 
@@ -93,7 +94,8 @@ class MappedReader(Generic[Entry]):
         is_wanted = reading.checks_payloads or (self._file.is_on_disk and not reading.headers_only)
         is_wanted = is_wanted or self._record_size < LARGE_RECORD
         self._mapping.read_ahead(is_wanted)
-        if is_wanted:
+        # A disk thread's walk over small records touches every page by itself.
+        if is_wanted and (reading.checks_payloads or self._record_size > mmap.PAGESIZE):
             self._mapping.bring_in(start, stop)
         local.note_touched(stop - start)
         self._bytes_read = (stop - start) if is_wanted else HEADER
@@ -113,11 +115,17 @@ class MappedReader(Generic[Entry]):
         usual = min(4 * self._stretch_size, most, _RECORDS_PER_STRETCH * self._record_size)
         self._stretch_size = max(usual, framer.forget_unfinished(), READ_UNIT)
         entries = self._queue.entries_for(items)
-        # What looks like damage may be a file that has changed, which must never be skipped.
+        # What looks like damage may be a file that has changed, which must never be skipped. Jobs
+        # check the file too, so records that look sound can wait for that.
+        is_regular = len(items) == 1 and isinstance(items[0], Chunk) and not self.is_done
+        if self._reading.checks_payloads or not is_regular:
+            self._check_file()
+        return entries
+
+    def _check_file(self) -> None:
         self._reading.source.local_storage.check(self._file)
         if not starts_with_frame(self._mapping.view()[:HEADER]):  # the disk failed: it is zeros now
             raise Unavailable(f"cannot read {quoted(self._file.path)}", file=self._file.path)
-        return entries
 
 
 @dataclass
