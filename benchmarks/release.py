@@ -71,9 +71,7 @@ def main():
     data, checkout = arguments.data.resolve(), arguments.checkout.resolve()
     write_missing(data, [ROWS[row][0] for row in arguments.rows])
     released = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'client'}"}
-    print(
-        "| Workload | Thousand records a second | The release | Ratio | Anonymous MB | The release |"
-    )
+    print("| Workload | Thousand records a second | 0.1.0 | Ratio | Anonymous MB | 0.1.0 |")
     with ExitStack() as stack:
         stack.enter_context(private_network())
         contenders = [

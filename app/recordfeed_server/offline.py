@@ -29,15 +29,15 @@ _BUCKET = re.compile(r"\w+://[^/]*")
 def run_locally(
     patterns: Sequence[str],
     work: Callable[[Engine, str | list[str]], Awaitable[Result]],
-    state_dir: str | None = None,
+    **flags: str | None,
 ) -> Result:
     """Run `work` with an engine that may read what the user may, and the pattern under its root.
 
-    The limits come from the same variables as a server's.
+    The limits come from the same variables as a server's, unless `flags` gives them.
     """
     configure_logs(level=logging.WARNING)
     root, relative = _root_of(patterns)
-    settings = read_settings({"root": root, "host": "localhost", "state_dir": state_dir})
+    settings = read_settings({"root": root, "host": "localhost"} | flags)
     # With no server there is no ROOT to keep clear of, and the working folder is often the home.
     indexes = settings.index_folder() or default_state_folder() / "index"
 

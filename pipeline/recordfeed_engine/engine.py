@@ -21,6 +21,7 @@ from recordfeed_engine.core.memory import Budget
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Tasks
 from recordfeed_engine.core.workers import Pool
+from recordfeed_engine.files.storage.data_cache import DataCache
 from recordfeed_engine.files.storage.roots import open_storage
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.feed import Feed, Follower
@@ -57,7 +58,12 @@ class Engine:
             Totals(),
         )
         storage = open_storage(root, self.resources.disk, follow_symlinks)
-        self.catalog = Catalog(storage, limits, self.resources, index_dir, patience)
+        cache = None
+        if limits.data_cache:
+            cache = DataCache(
+                limits.data_cache, limits.data_cache_bytes, storage.root, self.resources.disk
+            )
+        self.catalog = Catalog(storage, limits, self.resources, index_dir, patience, cache)
         self.named = NamedStreams(self.open_stream, self.resources, limits)
         self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)
         self.streams: dict[Stream, int] = {}  # each with its number in the log

@@ -24,22 +24,26 @@ _Options = Annotated[
         help="Streams' other options. `features` with `pack` or `batch_by_length` gives lengths.",
     ),
 ]
-_StateDir = Annotated[
+_ServersFolder = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="The server's, if it is given one.")
 ]
 
 
 def index(
-    patterns: Patterns, where: _Where = None, options: _Options = "{}", state_dir: _StateDir = None
+    patterns: Patterns,
+    where: _Where = None,
+    options: _Options = "{}",
+    state_dir: _ServersFolder = None,
+    data_cache: _ServersFolder = None,
 ) -> None:
-    """Build the index for `shuffle: "global"` now, so that no stream has to wait for it."""
+    """Build the index for `shuffle: "global"` and fill the data cache, so that no stream waits."""
     try:
         given = {**json.loads(options)}
     except (ValueError, TypeError):
         raise InvalidArgument(f"--options takes a JSON object, not {quoted(options)}") from None
     if where:
         given["where"] = where
-    run_locally(patterns, partial(_index, given), state_dir)
+    run_locally(patterns, partial(_index, given), state_dir=state_dir, data_cache=data_cache)
 
 
 async def _index(given: dict[str, Any], engine: Engine, pattern: str | list[str]) -> None:

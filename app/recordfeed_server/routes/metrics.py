@@ -43,6 +43,20 @@ class _EngineCollector(Collector):
         ):
             yield GaugeMetricFamily(f"recordfeed_{name}", meaning, value)
 
+        if cache := engine.catalog.cache:
+            for name, meaning, value in (
+                ("hits", "Files that a reader found in the data cache.", cache.hits),
+                ("misses", "Files that it could have held, and did not.", cache.misses),
+                (
+                    "filled_bytes",
+                    "Bytes of the copies that this server has made.",
+                    cache.filled_bytes,
+                ),
+            ):
+                yield CounterMetricFamily(f"recordfeed_data_cache_{name}", meaning, value)
+            meaning = "The size of its copies, finished or not."
+            yield GaugeMetricFamily("recordfeed_data_cache_bytes", meaning, cache.size)
+
         errors = CounterMetricFamily("recordfeed_errors", "Errors sent.", labels=["code"])
         for code in STATUSES:
             errors.add_metric([code], totals.errors[code])

@@ -49,6 +49,7 @@ from recordfeed_engine.files.reading.items import Chunk, Damage
 from recordfeed_engine.files.reading.scan import Scan
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.base import File, Storage
+from recordfeed_engine.files.storage.data_cache import DataCache
 from recordfeed_engine.files.storage.remembering import RememberingStorage
 from recordfeed_engine.options.features import FeatureOptions, Inferred
 from recordfeed_engine.options.sources import ChoiceOptions
@@ -103,7 +104,9 @@ class Catalog:
         resources: Resources,
         index_folder: Path | None = None,
         patience: float = math.inf,
+        cache: DataCache | None = None,
     ) -> None:
+        self.cache = cache
         self.storage = storage
         self.limits = limits
         self.resources = resources
@@ -130,7 +133,15 @@ class Catalog:
         """List the files that the pattern matches now, through `lister` if that is given."""
         found = await find_files(lister or self.storage, pattern, self.limits, self.resources.disk)
         source = await self.settled(
-            Source(self.storage, found.files, self.limits, compression_type, None, found.warnings)
+            Source(
+                self.storage,
+                found.files,
+                self.limits,
+                compression_type,
+                None,
+                found.warnings,
+                self.cache,
+            )
         )
         # Streams over the same files hold one copy of the list, which may be long.
         return self._sources.setdefault((source.identity, ascii(found.warnings)), source)
@@ -373,7 +384,7 @@ class Catalog:
         parts = [part_of(*part, chosen.counts[part[0]]) for part in chosen.parts]
         described = self.storage, chosen.files, self.limits, compression_type, chosen.counts
         return await self.settled(
-            TfdsSource(*described, dataset.warnings, dataset=dataset, parts=parts)
+            TfdsSource(*described, dataset.warnings, self.cache, dataset=dataset, parts=parts)
         )
 
 

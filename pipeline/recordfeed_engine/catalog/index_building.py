@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from recordfeed_engine.batch.selection.selector import Selector
-from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
+from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance, Meter
-from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tensors.types import Array
-from recordfeed_engine.files.reading.inflate import detect_compression
-from recordfeed_engine.files.reading.items import Chunk, Damage, Decoder, Place
+from recordfeed_engine.files.reading.caching import not_at_random
+from recordfeed_engine.files.reading.items import Chunk, Damage
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.files.reading.scan import Scan
 from recordfeed_engine.files.reading.source import Source
-from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.order.global_kernels import NOT_CHOSEN, UNREADABLE
 from recordfeed_engine.order.index import FileIndex, FileLengths
 
@@ -34,29 +32,6 @@ class Indexed:
     lengths: list[FileLengths]  # for each selector
 
 
-def compressed(file: File) -> InvalidArgument:
-    message = (
-        f'shuffle: "global" reads records at random, and {quoted(file.path)} is compressed; '
-        "unpack it, or use shuffle: true with a file_buffer_size as large as the dataset"
-    )
-    return InvalidArgument(message, option="shuffle", file=file.path)
-
-
-@dataclass(frozen=True)
-class _Watched(Source):
-    """Notes which files are compressed, or refuses them."""
-
-    plain_only: bool = False
-    compressed: set[str] = field(default_factory=set)
-
-    def decoder(self, file: File, head: Bytes, place: Place) -> Decoder:
-        if detect_compression(head):
-            if self.plain_only:
-                raise compressed(file)
-            self.compressed.add(file.path)
-        return super().decoder(file, head, place)
-
-
 class _Draft:
     """One file's index and lengths, as far as the file has been read."""
 
@@ -68,6 +43,7 @@ class _Draft:
         self._faults: list[dict[int, Error]] = [{} for _ in selectors]
         self._is_cut = self._has_damage = False
         self.read = 0  # inflated bytes
+        self.is_plain = True
 
     def add_sizes(self, chunk: Chunk) -> None:
         bounds = chunk.bounds
@@ -98,8 +74,10 @@ class _Draft:
             if len(kept) < _FAULTS_KEPT and damage.number >= 0:
                 kept[damage.number] = damage.error
 
-    def finished(self, is_plain: bool) -> Indexed:
-        index = FileIndex(np.concatenate(self._sizes), is_plain, self._is_cut, self._has_damage)
+    def finished(self) -> Indexed:
+        index = FileIndex(
+            np.concatenate(self._sizes), self.is_plain, self._is_cut, self._has_damage
+        )
         return Indexed(
             index, list(map(FileLengths, map(np.concatenate, self._lengths), self._faults))
         )
@@ -119,19 +97,18 @@ async def build(
     `on_progress` is told of stored bytes as they are dealt with. `store` is given the files that
     are finished, by their numbers, on a thread that may block.
     """
-    own = {each.name: getattr(source, each.name) for each in fields(Source) if each.init}
-    watched = _Watched(**own, plain_only=plain_only)
     drafts, ended = dict[int, _Draft](), dict[int, _Draft]()
     records = ended_bytes = 0
     bytes_per_record = 4 + sum(np.dtype(each.length_type).itemsize for each in selectors)
 
     def store_ended() -> None:
-        is_plain = (source.files[number].path not in watched.compressed for number in ended)
-        store(dict(zip(ended, map(_Draft.finished, ended.values(), is_plain), strict=True)))
+        store({number: draft.finished() for number, draft in ended.items()})
         ended.clear()
 
     with (
-        Scan(watched, resources, wanted, skim=not selectors) as scan,
+        Scan(
+            source, resources, wanted, headers_only=not selectors, needs_copies=plain_only
+        ) as scan,
         closing(Allowance(resources.budget, "building the index", remedy=TOO_LARGE)) as memory,
     ):
         async for number, item in scan:
@@ -139,6 +116,9 @@ async def build(
             draft = drafts.get(number) or drafts.setdefault(number, _Draft(file.path, selectors))
             # A compressed file's last part is counted only at its end.
             counted = min(draft.read, file.size)
+            draft.is_plain = not scan.queue.compression
+            if plain_only and not draft.is_plain and not scan.queue.has_copy:
+                raise not_at_random(source, file)
             if isinstance(item, Chunk):
                 records += len(item)
                 memory.claim(scan, records * bytes_per_record)
@@ -148,7 +128,8 @@ async def build(
                     await resources.compute.run(draft.add_lengths, item, meter)
                 on_progress(min(draft.read, file.size) - counted)
             elif isinstance(item, Damage):
-                draft.add_damage(item)
+                if file.size:  # an empty file has never counted as a record
+                    draft.add_damage(item)
             elif item:
                 raise item.copy()
             else:

@@ -11,12 +11,13 @@ import anyio
 
 from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.catalog.background import Background, Progress
-from recordfeed_engine.catalog.index_building import TOO_LARGE, Indexed, build, compressed
+from recordfeed_engine.catalog.index_building import TOO_LARGE, Indexed, build
 from recordfeed_engine.catalog.index_files import IndexFiles
 from recordfeed_engine.core.errors import DataLoss, Error
 from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Allowance, Budget
 from recordfeed_engine.core.resources import Resources
+from recordfeed_engine.files.reading.caching import not_at_random
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.order.index import FileIndex, FileLengths
@@ -66,7 +67,7 @@ class Indexing:
 
     source: Source
     selectors: Sequence[Selector | None]
-    plain_only: bool  # a compressed file is refused
+    plain_only: bool  # a compressed file is refused, unless the data cache takes a copy of it
     bytes_done: int = 0  # stored bytes whose indexes are loaded or built
     lock: anyio.Lock = field(default_factory=anyio.Lock)
 
@@ -204,8 +205,8 @@ class Indexer:
             # Reading a plain file is what refuses a `compression_type` that it does not have.
             if index is None or (source.compression_type and index.is_plain and len(index)):
                 continue
-            if indexing.plain_only and not index.is_plain:
-                raise compressed(file)
+            if indexing.plain_only and not index.is_plain and not source.cache:
+                raise not_at_random(source, file)
             found = (self.stored.load_lengths(file, selector.identity) for selector in selectors)
             lengths = [each for each in found if each and len(each.lengths) == len(index)]
             if len(lengths) == len(selectors):

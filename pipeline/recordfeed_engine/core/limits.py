@@ -52,6 +52,12 @@ class Limits(BaseModel):
     max_open_files: int = Field(
         default=64, gt=0, description="Local files open at once; further reads wait their turn."
     )
+    data_cache: str | None = Field(
+        default=None, description="A folder for plain copies of remote and compressed files."
+    )
+    data_cache_bytes: ByteSize | None = Field(
+        default=None, gt=0, description="Its size. By default, it leaves a tenth of the disk free."
+    )
 
     def check(self, limit: str, amount: int, what: str, **details: object) -> None:
         if amount > (allowed := getattr(self, limit)):

@@ -73,6 +73,10 @@ class Feed:
         self.memory = Allowance(resources.budget, "the shuffle buffer", keep_peak=True)
         share = 1 / max(sum(bool(source.parallelism) for source in plan.sources), 1)
         self.local = LocalFiles([each.source for each in plan.sources])
+        for source, first_row in zip(plan.sources, self.local.first_rows.tolist(), strict=True):
+            if source.index and source.source.cache and not source.parallelism:
+                indexes = enumerate(source.index.files, first_row)
+                self.local.compressed |= {row for row, index in indexes if not index.is_plain}
         skips = plan.schedule.max_errors is not None
         self._readers = [
             SourceReader(number, source, share, skips, self.local, self.memory, resources)

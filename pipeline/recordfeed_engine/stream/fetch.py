@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
-from recordfeed_engine.core.errors import DataLoss, Error, quoted
+from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument, Unavailable, quoted
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.native.files import STATUS_BYTES
 from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints, Table
@@ -15,15 +16,25 @@ from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import all_of
 from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.types import NO_BYTES
+from recordfeed_engine.files.reading.caching import fill_cache
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.files.reading.local_files import (
     ACCESS,
     BY_REQUEST,
+    BadCopy,
     LocalFiles,
 )
 from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.files.storage.mappings import disk_reads
-from recordfeed_engine.order.reference_kernels import ADDRESS, FILE, NUMBER, OFFSET, SIZE, SOURCE
+from recordfeed_engine.order.reference_kernels import (
+    ADDRESS,
+    DAMAGED,
+    FILE,
+    NUMBER,
+    OFFSET,
+    SIZE,
+    SOURCE,
+)
 from recordfeed_engine.stream import fetch_kernels
 from recordfeed_engine.stream.fetch_kernels import BAD_FRAME, BAD_PAYLOAD, MAPPED, MISSING, READ
 from recordfeed_engine.stream.inputs import SourcePlan
@@ -68,6 +79,7 @@ class Fetch:
         self._limits = sources[0].source.limits
         # Whatever the addresses point into must outlive this.
         self._keeps_alive: list[object] = [local.generation]
+        self._copies = local.copies
         self._file_rows, self._states = np.empty((2, len(references)), np.int64)
         bounds = np.empty(len(references) + 1, np.int64)
         files = local.first_rows, local.table, not local.is_cold
@@ -91,16 +103,28 @@ class Fetch:
         files = np.unique(self._file_rows[rows])
         if unprepared := local.unprepared(files):
             await resources.disk.run(local.prepare, unprepared)
+        for row in (
+            files[local.table[files, ACCESS] >= BY_REQUEST].tolist() if local.compressed else ()
+        ):
+            await self._copy_again(row, resources)
+        if local.copies is not self._copies:
+            self._copies = local.copies | self._copies
         self._admit(size := self._framed_bytes(rows))
         self.bytes_read += size
 
-        if len(rows := rows[local.table[self._file_rows[rows], ACCESS] != BY_REQUEST]):
+        if len(rows := rows[local.table[self._file_rows[rows], ACCESS] < BY_REQUEST]):
             waits: list[bool] = []
-            is_slow = local.is_cold or not local.file_at(files.item(0))[1].is_on_disk
+            is_slow = (
+                local.is_cold or not local.stored_at(self._file_rows.item(rows[0]))[1].is_on_disk
+            )
             shares = np.array_split(rows, min(len(rows), _READS_IN_FLIGHT if is_slow else 1))
             reads = (partial(resources.disk.run, self._read_local, own, waits) for own in shares)
             await all_of(reads, _READS_IN_FLIGHT)
             local.is_cold = any(waits)
+            for row in self._file_rows[rows[self._states[rows] == MISSING]].tolist():
+                self._blame_copy(row)
+        for row in local.compressed.intersection(self._file_rows[self._states == MISSING].tolist()):
+            raise BadCopy(row, None)  # another job has given up its copy meanwhile
         # For a local file, this finds out why its read fell short.
         requests = (partial(self._request, each) for each in self._neighbours())
         await all_of(requests, _READS_IN_FLIGHT)
@@ -122,6 +146,7 @@ class Fetch:
         scratch = np.zeros(_FILES_REMEMBERED, np.int64), np.empty(STATUS_BYTES, np.uint8)
         row = fetch_kernels.changed_file(self._local.table, self._file_rows, self._states, *scratch)
         if row >= 0:
+            self._blame_copy(row)
             source, file = self._local.file_at(row)
             source.local_storage.check(file)
         if disk_reads() != self._reads_before and MAPPED in self._states:
@@ -166,6 +191,23 @@ class Fetch:
             np.split(rows, np.flatnonzero(is_apart | (gaps > _GAP_BYTES)) + 1) if len(rows) else []
         )
 
+    def _blame_copy(self, row: int) -> None:
+        """Raises BadCopy if this file's records were to come from a cached copy."""
+        if copy := self._copies.get(row) or self._local.copies.get(row):
+            raise BadCopy(row, copy)
+
+    async def _copy_again(self, row: int, resources: Resources) -> None:
+        """A compressed file's records can be had only from a copy, and that has gone."""
+        if row not in self._local.compressed:
+            return
+        source, file = self._local.file_at(row)
+        index = source.files.index(file)
+        with suppress(InvalidArgument):
+            await fill_cache(source, [index], [index], resources)
+        if not await resources.disk.run(self._local.use_copy, row):
+            message = f"the cached copy of {quoted(file.path)} has gone, and no other can be made"
+            raise Unavailable(message, file=file.path)
+
     async def _request(self, rows: Ints) -> None:
         source, file = self._local.file_at(self._file_rows.item(rows.item(0)))
         offsets = self._references[rows, OFFSET]
@@ -180,6 +222,8 @@ class Fetch:
 
     def _fault(self, row: int) -> Error:
         number, index, record = self._references[row, [SOURCE, FILE, NUMBER]].tolist()
+        if self._references[row, ADDRESS] != DAMAGED:
+            self._blame_copy(self._file_rows.item(row))
         plan = self._sources[number]
         file = plan.source.files[index]
         if plan.source.storage.is_local:

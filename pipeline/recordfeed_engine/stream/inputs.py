@@ -108,7 +108,7 @@ class SourceReader:
                 own.lanes,
                 self._resources,
                 window,
-                local=self._local,
+                self._local,
                 first_row=self._local.first_rows.item(self._number),
                 # Damage changes the order only under `skip`, or where contents decide it.
                 checks_payloads=check_payloads or self._skips or selector is not None,
@@ -162,7 +162,7 @@ def _entries(
             while not queue.entries:
                 yield Wait(partial(pool.wait_for, queue))
             seen.taken_entry = True
-            seen.compressed_file |= not queue.is_plain
+            seen.compressed_file |= bool(queue.compression)
             if (entry := queue.entries.popleft()) is None:
                 return
             if isinstance(entry, Error):

@@ -12,9 +12,11 @@ from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.catalog.background import Progress
 from recordfeed_engine.catalog.catalog import Catalog, for_each_source, nothing_chosen
 from recordfeed_engine.catalog.choice import Choice, Part, shard_of
-from recordfeed_engine.catalog.indexer import SourceIndex, share_done
+from recordfeed_engine.catalog.indexer import Indexing, SourceIndex, share_done
 from recordfeed_engine.core.errors import Error, InvalidArgument
 from recordfeed_engine.core.tensors.types import splits_of
+from recordfeed_engine.files.reading.caching import fill_cache
+from recordfeed_engine.files.reading.decoder import emptied_error, is_emptied
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.buffered import RECORDS_PER_TURN, BufferedOrder
@@ -81,17 +83,36 @@ async def plan_sources(
     # Counting takes no reading where the global shuffle has just indexed the same files.
     indexings = [*for_shuffle.values()]
     indexings += {each for each in for_split.values() if each.source.identity not in readers}
+    # Filling the cache goes through the same files once more, unless indexing has just filled it.
+    fillings = {
+        name: Indexing(each.source, [], True)
+        for name, each in for_shuffle.items()
+        if each.source.cache
+    }
     if indexings:
-        progress.follow(partial(share_done, indexings))
+        progress.follow(partial(share_done, [*indexings, *fillings.values()]))
 
     indexes: dict[str | None, SourceIndex] = {}
 
     async def index_for_shuffle(name: str | None) -> None:
         built = await indexer.finish(for_shuffle[name])
         indexes.update(zip(readers[running[name].shard.identity], built, strict=True))
+        if filling := fillings.get(name):
+            source, files = filling.source, built[0].files
+            compressed = {number for number, index in enumerate(files) if not index.is_plain}
+            wanted = sorted(compressed) if source.storage.is_local else range(len(files))
+            await fill_cache(source, wanted, compressed, catalog.resources, filling.advance)
 
     async def plan(name: str | None) -> tuple[SourcePlan, Epochs | None]:
         own, index = running[name], indexes.get(name)
+        if (
+            (index or own.needs_counts)
+            and own.options.on_error == "fail"
+            and not own.options.cursor
+        ):
+            # An index has no record for an emptied file, so the stream would never come to it.
+            for emptied in filter(is_emptied, own.counted.files):
+                raise emptied_error(emptied)
         if own.needs_counts:
             # The buffered order uses this index too, to enter a file at a part's first record.
             [whole] = await indexer.finish(for_split[name])

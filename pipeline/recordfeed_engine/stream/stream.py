@@ -14,13 +14,13 @@ from anyio.abc import TaskGroup
 
 from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.core.activity import CAUSES
-from recordfeed_engine.core.errors import Error, ResourceExhausted, quoted, reportable
+from recordfeed_engine.core.errors import Error, ResourceExhausted, Unavailable, quoted, reportable
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.memory import Allowance, Meter
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Signal, until_cancelled
 from recordfeed_engine.core.warnings import Notice
-from recordfeed_engine.files.reading.local_files import LocalFiles
+from recordfeed_engine.files.reading.local_files import BadCopy, LocalFiles
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.events import End
 from recordfeed_engine.order.steps import Block, log_skipped, too_many_errors
@@ -33,6 +33,7 @@ _JOB_BYTES = 16 * MIB
 _MOST_STEPS_PER_JOB = 256
 _SHARE_OF_FREE_MEMORY = 8
 _MEMORY_FLOOR = 256 * KIB
+_MOST_BAD_COPIES = 100  # in one job
 # A job waits for memory until none has been given back for so long. Ranks are more patient, since
 # all of them stand still while their trainer saves a checkpoint.
 _SECONDS_ALONE, _SECONDS_AMONG_RANKS, _SECONDS_PER_TRY = 1, 120, 0.02
@@ -278,11 +279,11 @@ class Stream:
             return
         job = Job(self.plan, block, local, outcomes, self._render, pending.meter)
         job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
-        jobs.start_soon(until_cancelled, partial(self._run_job, job, pending))
+        jobs.start_soon(until_cancelled, partial(self._run_job, job, local, pending))
 
-    async def _run_job(self, job: Job, pending: _Pending) -> None:
+    async def _run_job(self, job: Job, local: LocalFiles, pending: _Pending) -> None:
         try:
-            while shortage := await self._try_job(job, pending):
+            while shortage := await self._try_job(job, local, pending):
                 needed = pending.meter.total
                 job.discard()
                 pending.meter.release()
@@ -301,18 +302,23 @@ class Stream:
         pending.is_done = True
         self._ready.notify()
 
-    async def _try_job(self, job: Job, pending: _Pending) -> Error | None:
+    async def _try_job(self, job: Job, local: LocalFiles, pending: _Pending) -> Error | None:
         """Returns the refusal, if memory was short."""
         resources = self._resources
-        try:
-            if not await resources.compute.run(job.run):
-                pending.on_storage = True
-                await job.fetch.read_missing(resources)
-                pending.on_storage = False
-                await resources.compute.run(job.finish)
-        except ResourceExhausted as shortage:
-            return reportable(shortage)
-        return None
+        for _ in range(_MOST_BAD_COPIES):
+            try:
+                if not await resources.compute.run(job.run):
+                    pending.on_storage = True
+                    await job.fetch.read_missing(resources)
+                    pending.on_storage = False
+                    await resources.compute.run(job.finish)
+                return None
+            except ResourceExhausted as shortage:
+                return reportable(shortage)
+            except BadCopy as bad:  # the next try reads the original, or a fresh copy of it
+                await resources.disk.run(local.forget_bad_copy, bad)
+                job.discard()
+        raise Unavailable("the data cache keeps giving damaged copies; check its disk")
 
     async def _wait_for_memory(self, pending: _Pending, size: int) -> bool:
         """Claim so many bytes once the job is due. False if there is no hope of them."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
+from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument, quoted
 from recordfeed_engine.core.limits import MIB, Limits
 from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.files.reading.framing import Framer
@@ -22,6 +22,7 @@ from recordfeed_engine.files.reading.snappy import HadoopBlocks, SnappyBlocks
 from recordfeed_engine.files.storage.base import File
 
 _HARMLESS_INFLATION = MIB
+_ENDINGS_WITH_A_HEADER = (".gz", ".gzip", ".zlib", ".zz", ".deflate", ".bz2", ".zst", ".zstd")
 _BLOCK_INFLATERS = {"SNAPPY": SnappyBlocks, "HADOOP_SNAPPY": HadoopBlocks}
 
 
@@ -60,7 +61,9 @@ class FileDecoder:
                 self.pending_bytes = self._held_bytes()
                 yield items, True
                 items = []
-            if last and not self._framer.broken:
+            if is_emptied(self._file):
+                items.append(Damage(emptied_error(self._file)))
+            elif last and not self._framer.broken:
                 self._inflater.finish()
                 items += self._framer.finish()
         except BrokenCompression as damage:
@@ -82,6 +85,16 @@ class FileDecoder:
             what = f"times its size that {quoted(self._file.path)} inflates to"
             ratio = -(-self._inflated // self._file.size)
             self._limits.check("max_inflation", ratio, what, file=self._file.path)
+
+
+def is_emptied(file: File) -> bool:
+    """Whether it has no bytes, though its name says that it is compressed."""
+    return not file.size and file.path.lower().endswith(_ENDINGS_WITH_A_HEADER)
+
+
+def emptied_error(file: File) -> Error:
+    reason = "it has no bytes, but even an empty compressed file has a header, so it was cut short"
+    return DataLoss(reason).at(file.path, 0, 0)
 
 
 def open_tfrecord(

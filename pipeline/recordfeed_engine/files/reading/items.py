@@ -96,6 +96,9 @@ class Decoder(Protocol):
     start: int
     """The stored offset at which its input begins."""
 
+    compression: str
+    """The codec, or empty if its records can be fetched again from their offsets."""
+
     done: bool
     """Nothing more will come: the file has ended, or the rest of it is lost."""
 

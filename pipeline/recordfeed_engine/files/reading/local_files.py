@@ -3,16 +3,20 @@
 import os
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
+from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import GIB, KIB
 from recordfeed_engine.core.native.files import STAMP_COLUMNS
 from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.files.reading.kernels import HEADER, starts_with_frame
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.files.storage.base import File
+from recordfeed_engine.files.storage.data_cache import Copy
+from recordfeed_engine.files.storage.local import LocalStorage
 from recordfeed_engine.files.storage.mappings import CAN_MAP, Mapping, guard_mappings, map_file
 
 SMALL_FILE = 64 * KIB  # reading a file of this size costs less than mapping it
@@ -20,12 +24,20 @@ LARGE_RECORD = 32 * KIB  # from this size on, a read of its own costs little bes
 
 # A row of the table is a file's stamp, then where it is mapped or else 0, and then its access.
 MAPPED_AT, ACCESS, FILE_COLUMNS = range(STAMP_COLUMNS, STAMP_COLUMNS + 3)
-# How a job gets a file's records: not known yet, from a mapping, by pread, or from its storage.
-UNKNOWN, BY_MAPPING, BY_READING, BY_REQUEST = range(4)
+# How a job gets a file's records: not known yet, from a mapping, by pread, from its storage, or
+# only once the data cache has been given a plain copy again.
+UNKNOWN, BY_MAPPING, BY_READING, BY_REQUEST, NEEDS_COPY = range(5)
 
 # Past either bound everything is unmapped, and mapped again as it is needed. Linux keeps 8 bytes
 # of page tables for every 4 KiB that has been touched.
 _MOST_MAPPED_FILES, _MOST_TOUCHED_BYTES = 4096, 4 * GIB
+
+
+class BadCopy(Exception):
+    """A cached copy is damaged or gone. The file itself may well be sound."""
+
+    def __init__(self, row: int, copy: Copy | None) -> None:
+        self.row, self.copy = row, copy
 
 
 class _Generation:
@@ -36,6 +48,7 @@ class _Generation:
 
     def __init__(self) -> None:
         self.mappings: dict[int, Mapping] = {}
+        self.replaced: list[Mapping] = []
         self.touched_bytes = 0
         self.successor: _Generation | None = None
 
@@ -58,11 +71,56 @@ class LocalFiles:
         self.is_cold = True
         self._paths: list[np.ndarray] = []  # keeps alive what the table points to
         self._lock = threading.Lock()
+        # By row, the cached copies that stand in for files. Removing one makes a new dictionary,
+        # so a job can tell which of its records may have come from a copy.
+        self.copies: dict[int, Copy] = {}
+        self.compressed: set[int] = set()  # the rows whose records only a copy can give
 
     def file_at(self, row: int) -> tuple[Source, File]:
         number = int(np.searchsorted(self.first_rows, row, "right")) - 1
         source = self._sources[number]
         return source, source.files[row - self.first_rows.item(number)]
+
+    def stored_at(self, row: int) -> tuple[LocalStorage, File]:
+        """What is read on this machine for a file: its copy, or else itself."""
+        source, file = self.file_at(row)
+        if source.cache and (copy := self.copies.get(row)):
+            return source.cache.storage, copy.file
+        return source.local_storage, file
+
+    def use_copy(self, row: int) -> Copy | None:
+        """Blocks. From now on read the file's cached copy, if there is one."""
+        source, file = self.file_at(row)
+        if not source.cache or not (copy := source.cache.find(file)):
+            return None
+        if source.compression_type not in (
+            "",
+            copy.compression.removeprefix("HADOOP_"),
+            copy.compression,
+        ):
+            return None  # reading the original gives the error for that
+        if self.copies.get(row) != copy:
+            self._forget_copy(row, self.copies.get(row), is_bad=False)
+            with self._lock:
+                self.copies[row] = copy
+            if copy.compression:
+                self.compressed.add(row)
+            is_mappable = CAN_MAP and copy.file.is_on_disk
+            self._fill_row(row, BY_MAPPING if is_mappable else BY_READING)
+        return copy
+
+    def forget_bad_copy(self, bad: BadCopy) -> None:
+        """Blocks. The whole cache may have been emptied, so the other copies are checked too."""
+        self._forget_copy(bad.row, bad.copy, is_bad=True)
+        for row, copy in list(self.copies.items()):
+            cache = self.file_at(row)[0].cache
+            if cache and cache.storage.find(copy.file.path) != copy.file:
+                self._forget_copy(row, copy, is_bad=False)
+
+    @cached_property
+    def digests(self) -> set[str]:
+        """Blocks. What the cache calls all these files."""
+        return {s.cache.digest_of(file) for s in self._sources if s.cache for file in s.files}
 
     def unprepared(self, rows: Ints) -> list[int]:
         """Those of these files that a job has yet to locate, or would do well to map."""
@@ -77,7 +135,7 @@ class LocalFiles:
         for row in rows:
             self._locate(row)
             is_wanted = self._maps_for_jobs and self.table[row, ACCESS] == BY_MAPPING
-            if is_wanted and not self.mapping(row):
+            if is_wanted and not self.mapping(row) and row not in self.copies:
                 self.table[row, ACCESS] = BY_READING
 
     def mapping(self, row: int) -> Mapping | None:
@@ -89,14 +147,19 @@ class LocalFiles:
         if mapping := self.generation.mappings.get(row):
             return mapping
         self._locate(row)
-        source, file = self.file_at(row)
-        with source.local_storage.opened(file) as descriptor:
-            header = np.frombuffer(os.pread(descriptor, HEADER, 0), np.uint8)
-            is_plain = starts_with_frame(header)
-            if is_plain and (
-                file.is_on_disk or int.from_bytes(header[:8], "little") >= LARGE_RECORD
-            ):
-                mapping = map_file(descriptor, file.size)
+        copy = self.copies.get(row)
+        if not copy and not may_map(*self.file_at(row)):
+            return None
+        storage, file = self.stored_at(row)
+        try:
+            with storage.opened(file) as descriptor:
+                header = np.frombuffer(os.pread(descriptor, HEADER, 0), np.uint8)
+                is_large = int.from_bytes(header[:8], "little") >= LARGE_RECORD
+                if CAN_MAP and starts_with_frame(header) and (file.is_on_disk or is_large or copy):
+                    mapping = map_file(descriptor, file.size)
+        except Error:
+            if not copy:  # whoever reads a copy that has gone will find out, and recover
+                raise
         return mapping and self._keep(row, mapping)
 
     def note_touched(self, size: int) -> None:
@@ -114,16 +177,39 @@ class LocalFiles:
         """Among too many files, each would be unmapped again before it had paid for itself."""
         return len(self.table) <= _MOST_MAPPED_FILES and not self.is_cold
 
+    def _forget_copy(self, row: int, copy: Copy | None, is_bad: bool) -> None:
+        """Stop using this copy, unless another thread has done so already."""
+        cache = self.file_at(row)[0].cache
+        if is_bad and cache and copy and cache.storage.find(copy.file.path) == copy.file:
+            cache.discard(copy.file.path)
+        with self._lock:
+            if copy and self.copies.get(row) == copy:
+                self.copies = self.copies.copy()
+                del self.copies[row]
+                self.table[row, [MAPPED_AT, ACCESS]] = 0, UNKNOWN
+                if mapping := self.generation.mappings.pop(row, None):
+                    self.generation.replaced.append(mapping)
+
     def _locate(self, row: int) -> None:
         if self.table[row, ACCESS] != UNKNOWN:
             return
         source, file = self.file_at(row)
-        access = BY_REQUEST
-        if source.storage.is_local:
-            path, *version = source.local_storage.stamp(file)
-            self._paths.append(text := np.frombuffer(path + b"\0", np.uint8))
-            self.table[row, :STAMP_COLUMNS] = text.ctypes.data, *version
-            access = BY_MAPPING if file.is_on_disk and may_map(source, file) else BY_READING
+        if self.use_copy(row):
+            return
+        if row in self.compressed:
+            self.table[row, ACCESS] = NEEDS_COPY
+        elif not source.storage.is_local:
+            self.table[row, ACCESS] = BY_REQUEST
+        else:
+            self._fill_row(
+                row, BY_MAPPING if file.is_on_disk and may_map(source, file) else BY_READING
+            )
+
+    def _fill_row(self, row: int, access: int) -> None:
+        storage, file = self.stored_at(row)
+        path, *version = storage.stamp(file)
+        self._paths.append(text := np.frombuffer(path + b"\0", np.uint8))
+        self.table[row, :STAMP_COLUMNS] = text.ctypes.data, *version
         self.table[row, ACCESS] = access
 
     def _keep(self, row: int, mapping: Mapping) -> Mapping:

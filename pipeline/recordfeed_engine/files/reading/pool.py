@@ -4,7 +4,7 @@ Readers race only to fill their own queues. What is taken, and when, is the cons
 so timing cannot change the order.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -18,7 +18,7 @@ from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tasks import Signal, all_of
 from recordfeed_engine.files.reading.inflate import READ_UNIT
-from recordfeed_engine.files.reading.local_files import SMALL_FILE, LocalFiles, may_map
+from recordfeed_engine.files.reading.local_files import SMALL_FILE, BadCopy, LocalFiles, may_map
 from recordfeed_engine.files.reading.queues import Entry, FileQueue
 from recordfeed_engine.files.reading.readers import HeldReader, MappedReader, Reading
 from recordfeed_engine.files.reading.source import Source
@@ -34,7 +34,8 @@ class ReaderPool(Generic[Entry]):
 
     The consumer takes them in that same order, and has at most `lanes` of them open at once.
     About `window` bytes are on request at a time. The pool reserves `windows_held` times that, for
-    what its queues hold without claiming it. Given `local`, it maps the files that it can.
+    what its queues hold without claiming it. It maps cached copies and, with `maps_originals`,
+    plain local files.
     """
 
     def __init__(
@@ -45,13 +46,15 @@ class ReaderPool(Generic[Entry]):
         lanes: int,
         resources: Resources,
         window: int,
-        windows_held: int = 1,
-        local: LocalFiles | None = None,
+        local: LocalFiles,
         first_row: int = 0,
         checks_payloads: bool = True,
+        maps_originals: bool = True,
+        windows_held: int = 1,
     ) -> None:
         self._source = source
         self._plan = plan
+        self._maps_originals = maps_originals
         self._resources = resources
         self._size = max(min(parallelism, len(source.files)), lanes)  # a file may fill two lanes
         chunk_size = min(window // max(self._size, 1), LARGEST_CHUNK) // READ_UNIT * READ_UNIT
@@ -70,6 +73,7 @@ class ReaderPool(Generic[Entry]):
         self._first_begun = max(lanes, 1) if source.storage.is_local else self._size
         self._planning = anyio.Lock(fast_acquire=True)
         self._files_taken = 0
+        self._readers_by_file: Counter[int] = Counter()
         self._untaken: deque[FileQueue[Entry]] = deque()
         # Each paused reader waits for room in its queue or, under None, for room for another file.
         self._paused: dict[anyio.Event, FileQueue[Entry] | None] = {}
@@ -143,10 +147,12 @@ class ReaderPool(Generic[Entry]):
 
     async def _read_files(self) -> None:
         while queue := await self._next_file():
+            self._readers_by_file[queue.index] += 1
             try:
                 await self._read_file(queue)
             except Exception as failure:
                 queue.end(failure)
+            self._readers_by_file -= Counter([queue.index])
             self._announce(queue)
 
     async def _next_file(self) -> FileQueue[Entry] | None:
@@ -176,16 +182,29 @@ class ReaderPool(Generic[Entry]):
         if queue.has_ended:
             return
         self._small_files_are_cached = False
-        with closing(await self._reader_for(queue)) as reader:
-            while queue.wanted:
-                queue.entries.extend(await reader.next_entries())
-                if reader.is_done:
-                    self._check_count(queue)
-                    break
-                self._announce(queue)
-                queue.on_demand = reader.collecting > _HUGE_RECORD
-                await self._room_in(queue)
-                self._claim_large_record(reader.collecting)
+        if self._source.cache and self._readers_by_file[queue.index] > 1 and not queue.taken:
+            # The epoch before is still making its copy, which will be there by the time it is due.
+            queue.on_demand = True
+            await self._room_in(queue)
+        while not queue.has_ended:
+            try:
+                with closing(await self._reader_for(queue)) as reader:
+                    await self._drive(reader, queue)
+            except BadCopy as bad:  # the original takes over where the copy failed
+                await self._resources.disk.run(self.reading.local.forget_bad_copy, bad)
+
+    async def _drive(
+        self, reader: MappedReader[Entry] | HeldReader[Entry], queue: FileQueue[Entry]
+    ) -> None:
+        while queue.wanted:
+            queue.entries.extend(await reader.next_entries())
+            if reader.is_done:
+                self._check_count(queue)
+                break
+            self._announce(queue)
+            queue.on_demand = reader.collecting > _HUGE_RECORD
+            await self._room_in(queue)
+            self._claim_large_record(reader.collecting)
         queue.end()
 
     def _is_small(self, queue: FileQueue[Entry]) -> bool:
@@ -218,7 +237,8 @@ class ReaderPool(Generic[Entry]):
             data = self._source.local_storage.read_blocking(file, 0, file.size)
             self._small_files_are_cached = file.is_on_disk and disk_reads() == reads_before
             entries = reader.decode(data)
-            if reader.is_done or not queue.wanted:
+            needs_copy = queue.compression and self._source.cache
+            if (reader.is_done or not queue.wanted) and not needs_copy:
                 queue.entries.extend(entries)
                 if reader.is_done:
                     self._check_count(queue)
@@ -229,14 +249,30 @@ class ReaderPool(Generic[Entry]):
 
     async def _reader_for(self, queue: FileQueue[Entry]) -> MappedReader[Entry] | HeldReader[Entry]:
         reading, file = self.reading, self._source.files[queue.index]
-        if reading.local and may_map(self._source, file) and queue.place.offset <= file.size:
-            row = reading.first_row + queue.index
-            if mapping := await self._resources.disk.run(reading.local.mapping, row):
+        may_be_mapped = self._maps_originals and may_map(self._source, file)
+        if self._source.cache or may_be_mapped:
+            reader = await self._resources.disk.run(self._mapped_reader, queue, may_be_mapped)
+            if reader:
                 queue.most_bytes = reading.chunk_size // 2  # which is one stretch, at full speed
-                return MappedReader(reading, queue, mapping)
+                return reader
         self._memory.claim("chunks", self._held_bytes)
         queue.most_bytes = self._queue_bytes
         return HeldReader(reading, queue)
+
+    def _mapped_reader(
+        self, queue: FileQueue[Entry], may_be_mapped: bool
+    ) -> MappedReader[Entry] | None:
+        """Blocks."""
+        local, row = self.reading.local, self.reading.first_row + queue.index
+        copy = local.use_copy(row)
+        mapping = local.mapping(row) if copy or may_be_mapped else None
+        queue.has_copy = bool(copy and mapping)
+        if not mapping or queue.place.offset > mapping.size:
+            return None
+        if copy and self._source.cache:
+            queue.compression = copy.compression
+            self._source.cache.hits += 1
+        return MappedReader(self.reading, queue, mapping)
 
     def _check_count(self, queue: FileQueue[Entry]) -> None:
         if queue.records is not None:

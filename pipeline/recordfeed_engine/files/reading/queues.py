@@ -37,7 +37,8 @@ class FileQueue(Generic[Entry]):
         self.expected_end = expected_end
         self.entries: deque[Entry | Error | None] = deque()
         self.records: int | None = place.number  # so far; None once the file's rest is lost
-        self.is_plain = True  # until its reader finds that the file is compressed
+        self.compression = ""  # as its reader finds it
+        self.has_copy = False  # the data cache has a plain copy of it, or is being given one
         self.wanted = True
         self.taken = False  # by the consumer
         self.on_storage = False  # its reader is waiting for bytes

@@ -13,14 +13,14 @@ from recordfeed_engine.core.errors import Error, Unavailable, quoted, reportable
 from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tensors.types import NO_BYTES
-from recordfeed_engine.files.reading.decoder import FileDecoder
 from recordfeed_engine.files.reading.framing import Framer
 from recordfeed_engine.files.reading.inflate import READ_UNIT
-from recordfeed_engine.files.reading.items import HEAD_BYTES, Chunk, Decoder, Item
+from recordfeed_engine.files.reading.items import HEAD_BYTES, Chunk, Decoder, Item, Place
 from recordfeed_engine.files.reading.kernels import HEADER, starts_with_frame
-from recordfeed_engine.files.reading.local_files import LARGE_RECORD, LocalFiles
+from recordfeed_engine.files.reading.local_files import LARGE_RECORD, BadCopy, LocalFiles
 from recordfeed_engine.files.reading.queues import Entry, FileQueue
 from recordfeed_engine.files.reading.source import Source
+from recordfeed_engine.files.storage.data_cache import Copy, Draft
 from recordfeed_engine.files.storage.mappings import Mapping
 
 _RECORDS_PER_STRETCH = 8000  # so that the references to tiny records stay small
@@ -35,9 +35,10 @@ class Reading:
     resources: Resources
     chunk_size: int
     requests_per_file: int
-    local: LocalFiles | None  # None if nothing is to be mapped
+    local: LocalFiles
     first_row: int  # of the source's files in `local`
     checks_payloads: bool
+    needs_copies: bool = False  # if so, other data may be evicted from the cache for them
     # While this is true, large records will not be wanted soon, so they are left on the disk.
     headers_only: bool = False
 
@@ -54,9 +55,11 @@ class MappedReader(Generic[Entry]):
         self._reading = reading
         self._queue = queue
         self._mapping = mapping
-        self._file = reading.source.files[queue.index]
+        self._row = reading.first_row + queue.index
+        self._copy = reading.local.copies.get(self._row)
+        self._storage, self._file = reading.local.stored_at(self._row)
         self._framer = Framer(
-            self._file.path,
+            reading.source.files[queue.index].path,
             queue.place,
             mapping.size,
             reading.source.limits,
@@ -78,7 +81,7 @@ class MappedReader(Generic[Entry]):
         else:  # the walk is too little work for a hop of its own
             entries = await resources.disk.run(lambda: self._walk(self._bring_in()))
             self._queue.on_storage = False
-        resources.totals.bytes_read += self._bytes_read
+        resources.totals.bytes_read += 0 if self._copy else self._bytes_read
         return entries
 
     def close(self) -> None:
@@ -86,9 +89,10 @@ class MappedReader(Generic[Entry]):
 
     def _bring_in(self) -> Bytes:
         reading, local = self._reading, self._reading.local
-        assert local is not None
+        if local.copies.get(self._row) != self._copy and self._copy:
+            raise BadCopy(self._row, self._copy)  # a job has found it so
         # Mappings are replaced now and then, to free their page tables.
-        self._mapping = local.mapping(reading.first_row + self._queue.index) or self._mapping
+        self._mapping = local.mapping(self._row) or self._mapping
         start = self._framer.place.offset
         stop = min(start + self._stretch_size, self._mapping.size)
         is_wanted = reading.checks_payloads or (self._file.is_on_disk and not reading.headers_only)
@@ -114,6 +118,8 @@ class MappedReader(Generic[Entry]):
         most = self._reading.chunk_size * (1 if self._reading.checks_payloads else 4)
         usual = min(4 * self._stretch_size, most, _RECORDS_PER_STRETCH * self._record_size)
         self._stretch_size = max(usual, framer.forget_unfinished(), READ_UNIT)
+        if self._copy:
+            return self._entries_of_copy(items, self._copy)
         entries = self._queue.entries_for(items)
         # What looks like damage may be a file that has changed, which must never be skipped. Jobs
         # check the file too, so records that look sound can wait for that.
@@ -122,8 +128,18 @@ class MappedReader(Generic[Entry]):
             self._check_file()
         return entries
 
+    def _entries_of_copy(self, items: list[Item], copy: Copy) -> Sequence[Entry]:
+        """The cache takes only sound files, so any damage is the copy's own."""
+        if all(isinstance(item, Chunk) for item in items):
+            entries = self._queue.entries_for(items)
+            if starts_with_frame(self._mapping.view()[:HEADER]):  # it was not cut meanwhile
+                self._queue.place = self._framer.place  # where the original would take over
+                return entries
+            self._queue.wanted = True
+        raise BadCopy(self._row, copy)
+
     def _check_file(self) -> None:
-        self._reading.source.local_storage.check(self._file)
+        self._storage.check(self._file)
         if not starts_with_frame(self._mapping.view()[:HEADER]):  # the disk failed: it is zeros now
             raise Unavailable(f"cannot read {quoted(self._file.path)}", file=self._file.path)
 
@@ -147,6 +163,8 @@ class HeldReader(Generic[Entry]):
         self._pieces: Iterator[tuple[list[Item], bool]] | None = None  # of the chunk in hand
         self._offset = 0  # of the next stored byte that the decoder needs
         self._requests: deque[_Request] = deque()
+        self._draft: Draft | None = None
+        self._items: list[Item] = []  # that were decoded last
 
     @property
     def is_done(self) -> bool:
@@ -158,10 +176,14 @@ class HeldReader(Generic[Entry]):
         return self._decoder.pending_bytes if self._decoder else 0
 
     async def next_entries(self) -> Sequence[Entry]:
+        is_first = self._decoder is None
         data = None if self._pieces else await self._next_chunk()
         entries = await self._reading.resources.compute.run(self.decode, data)
         if self._queue.wanted and not self.is_done:
             self._request_ahead(self._reading.requests_per_file if self._queue.taken else 1)
+        if self._draft or (is_first and self._reading.source.cache):
+            await self._reading.resources.disk.run(self._write_copy, is_first)
+        self._items = []
         return entries
 
     def decode(self, data: Bytes | None) -> Sequence[Entry]:
@@ -170,7 +192,7 @@ class HeldReader(Generic[Entry]):
             if self._decoder is None:
                 source, place = self._reading.source, self._queue.place
                 self._decoder = decoder = source.decoder(self._file, data[:HEAD_BYTES], place)
-                self._queue.is_plain = isinstance(decoder, FileDecoder) and not decoder.compression
+                self._queue.compression = decoder.compression
                 self._offset, data = decoder.start, data[decoder.start :]
             self._offset += len(data)
             self._pieces = self._decoder.decode(data, self._offset >= self._file.size)
@@ -178,12 +200,40 @@ class HeldReader(Generic[Entry]):
         items, has_more = next(self._pieces)
         if not has_more:
             self._pieces = None
+        self._items = items
         return self._queue.entries_for(items)
 
     def close(self) -> None:
         while self._requests:
             if scope := self._requests.pop().scope:
                 scope.cancel()
+        if self._draft:
+            self._draft.close()
+
+    def _write_copy(self, is_first: bool) -> None:
+        """Blocks. Give the cache the frames just decoded. It takes only whole, sound files."""
+        reading, queue, cache = self._reading, self._queue, self._reading.source.cache
+        is_whole = queue.place == Place() and queue.expected_end is None
+        if (
+            cache
+            and is_first
+            and is_whole
+            and (queue.compression or not reading.source.storage.is_local)
+        ):
+            cache.misses += 1
+            is_needed = reading.needs_copies and bool(queue.compression)
+            self._draft = cache.begin(
+                self._file, queue.compression, lambda: reading.local.digests, is_needed
+            )
+        if draft := self._draft:
+            is_sound = all(
+                isinstance(item, Chunk) and draft.write(item.data[item.bounds[0] : item.bounds[-1]])
+                for item in self._items
+            )
+            queue.has_copy = is_sound and (not self.is_done or draft.finish())
+            if not queue.has_copy:
+                draft.close()
+                self._draft = None
 
     async def _next_chunk(self) -> Bytes:
         self._request_ahead(1)

@@ -25,7 +25,7 @@ class Scan:
     """Yields (file index, item) with the files' items mixed, and None as each file's last item.
 
     `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
-    and ends only its own file. With `skim`, only where the records lie is wanted: their
+    and ends only its own file. With `headers_only`, only where the records lie is wanted: their
     payloads may be neither read nor checked.
     """
 
@@ -35,7 +35,8 @@ class Scan:
         resources: Resources,
         indexes: Iterable[int] | None = None,
         lanes: int = _PARALLELISM,
-        skim: bool = False,
+        headers_only: bool = False,
+        needs_copies: bool = False,
     ) -> None:
         chosen = range(len(source.files)) if indexes is None else list(indexes)
         self._files_left = len(chosen)
@@ -43,8 +44,7 @@ class Scan:
         self._lanes: list[FileQueue[Item]] = []
         plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
         window = resources.budget.look_ahead(source.storage.window)
-        # A mapped file can change under whoever reads its chunks, so others get copies.
-        local = LocalFiles([source]) if skim else None
+        # A mapped file can change under whoever reads its chunks, so most scans get copies of them.
         self._pool = ReaderPool(
             source,
             plan,
@@ -52,11 +52,13 @@ class Scan:
             lanes,
             resources,
             window,
-            _WINDOWS_HELD,
-            local,
-            checks_payloads=not skim,
+            LocalFiles([source]),
+            windows_held=_WINDOWS_HELD,
+            checks_payloads=not headers_only,
+            maps_originals=headers_only,
         )
-        self._pool.reading.headers_only = skim
+        self._pool.reading.headers_only = headers_only
+        self._pool.reading.needs_copies = needs_copies
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +84,7 @@ class Scan:
             self._files_left -= 1
         if not self._lanes:
             raise StopAsyncIteration
-        queue = self._lanes.pop(0)
+        self.queue = queue = self._lanes.pop(0)  # that of the item which was yielded last
         await self._pool.wait_for(queue)
         item = queue.entries.popleft()
         if isinstance(item, Chunk | Damage):

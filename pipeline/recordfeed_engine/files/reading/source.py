@@ -14,6 +14,7 @@ from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.files.reading.decoder import open_tfrecord
 from recordfeed_engine.files.reading.items import Decoder, Place
 from recordfeed_engine.files.storage.base import File, Storage
+from recordfeed_engine.files.storage.data_cache import DataCache
 from recordfeed_engine.files.storage.local import LocalStorage
 
 
@@ -30,6 +31,7 @@ class Source:
     compression_type: str = ""
     declared_counts: Sequence[int] | None = None  # of each file's records, if the dataset says
     warnings: Sequence[Notice] = ()
+    cache: DataCache | None = field(default=None, compare=False)
     _shards: dict[tuple[int, int], Self] = field(default_factory=dict, init=False, compare=False)
 
     def decoder(self, file: File, head: Bytes, place: Place) -> Decoder:

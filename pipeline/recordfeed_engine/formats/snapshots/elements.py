@@ -65,6 +65,8 @@ class ElementDecoder:
     `at_end` is told how many elements an unbroken file had, and may say what is wrong with that.
     """
 
+    compression = "ELEMENTS"  # an element is not one frame, so it cannot be fetched again
+
     def __init__(
         self,
         path: str,
