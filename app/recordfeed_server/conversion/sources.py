@@ -16,7 +16,7 @@ from typing import IO, Any, Literal, NamedTuple
 from recordfeed_engine.core.errors import InvalidArgument, NotFound, quoted
 from recordfeed_engine.files.reading.kernels import starts_with_frame
 from recordfeed_engine.files.reading.signatures import codec_of
-from recordfeed_engine.files.reading.suspicions import _held_out
+from recordfeed_engine.files.reading.suspicions import held_out_cases
 from recordfeed_engine.files.storage.base import File
 from recordfeed_engine.files.writing.pieces import read_only
 
@@ -97,7 +97,7 @@ def find_sources(patterns: Sequence[str], destination: str) -> Sources:
     paths_chosen = {file.path for file in chosen}
     others = [file.path for file in found if file.path not in paths_chosen]
     listings = ([File(path, 0, "") for path in each if path in paths_chosen] for each in searches)
-    doubts = (message for files in listings for message, _ in _held_out(files))
+    doubts = (message for files in listings for message, _ in held_out_cases(files))
     # An image's name may hold any word, and its class folders have a check of their own.
     mixed_splits = None if chosen[0].format == "images" else next(doubts, None)
     return Sources(chosen[0].format, chosen, others, folders, mixed_splits)

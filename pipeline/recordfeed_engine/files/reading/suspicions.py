@@ -78,7 +78,8 @@ def warnings_about(storage: Storage, files: Sequence[File], parts: Sequence[Foun
     cases: dict[WarningCode, list[_Case]] = {
         "missing_shards": list(_missing_shards(storage, sets, named)),
         "mixed_shards": list(_mixed_shards(sets, named)),
-        "mixed_splits": splits or [case for each in searches for case in _held_out(each.files)],
+        "mixed_splits": splits
+        or [case for each in searches for case in held_out_cases(each.files)],
         "duplicate_files": [
             *(case for search in searches for case in _unfinished_writes(search)),
             *(_twin_case(twin, named) for twin in dict.fromkeys(twins)),
@@ -198,7 +199,7 @@ def _tfds_mixtures(storage: Storage, sets: list[_ShardSet]) -> Iterator[str]:
             )
 
 
-def _held_out(files: Sequence[File]) -> Iterator[_Case]:
+def held_out_cases(files: Sequence[File]) -> Iterator[_Case]:
     """Names such as `train-*` and `validation-*` are only a hint, so this is never a refusal."""
     training = held_out = None
     for shape, path in {file.path.translate(_WITHOUT_DIGITS): file.path for file in files}.items():

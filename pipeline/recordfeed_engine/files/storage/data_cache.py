@@ -113,7 +113,7 @@ class DataCache:
         the stream cannot run without the copy, any other may be.
         """
         with self._lock:
-            self._list()
+            self._list(force=not self._folder.exists())
             # Files inflate alike, so few drafts are begun only to be given up.
             size = int(file.size * self._inflation) if compression and not is_needed else file.size
             draft = Draft(self, self._folder, file, compression, wanted, is_needed)
@@ -127,6 +127,7 @@ class DataCache:
         with self._lock:
             more = size - self._drafts.get(draft.identity, 0)
             if more > self._room:
+                self._list(force=draft.is_needed)
                 self._evict(more, draft)
             if more > max(self._room, 0):
                 return False
