@@ -5,8 +5,10 @@ memory and came back to its idle level. It sends only to the server that it star
 """
 
 import json
+import os
 import random
 import re
+import shutil
 import socket
 import struct
 import subprocess
@@ -24,8 +26,9 @@ import psutil
 
 import recordfeed
 from benchmarks.soak_streams import digests_of, write_kinds
-from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.machine import usable_cpus
+from recordfeed_server.settings import Settings
+from tests.support.order import epoch_order, global_order
 
 # The real server, which also says how many asyncio tasks it has whenever it is sent a line.
 SERVER = """
@@ -52,7 +55,8 @@ SECONDS_TO_FINISH = 600  # for the streams that are under way when the time is u
 
 
 class Soak:
-    def __init__(self, url, kinds, seconds):
+    def __init__(self, url, root, kinds, seconds):
+        self.root = root
         self.url, self.address = url, ("127.0.0.1", int(url.rpartition(":")[2]))
         self.end = time.monotonic() + seconds
         self.counts, self.lock = Counter(), threading.Lock()
@@ -99,6 +103,34 @@ class Soak:
     def reconnecting(self, chance):
         return self._follow(chance, 0, 0.02)
 
+    def cutting(self, chance):
+        """Its file is cut short under it. It must get true records, and then the right error."""
+        path = self.root / f"cut-{threading.get_ident()}"
+        shutil.copyfile(self.root / "plain/part-00000", path)
+        shuffle, on_error = chance.choice([True, "global"]), chance.choice(["fail", "skip"])
+        options = {"shuffle": shuffle, "on_error": on_error, "file_buffer_size": 500}
+        client, ids = recordfeed.Client(self.url, retry_seconds=0), []
+        cut_at, size = chance.randrange(1, 60), chance.randrange(path.stat().st_size)
+        try:
+            for batch in client.stream(path.name, features=FEATURES, batch_size=100, **options):
+                ids += batch["id"].tolist()
+                if batch.index == cut_at:
+                    os.truncate(path, size)
+        except recordfeed.Error as error:
+            if error.code == "resource_exhausted":
+                return "refused for memory, and not cut"
+            is_named = error.code == "data_loss" and "shortened" in error.message
+        epochs = range(len(ids) // 4000 + 1)
+        orders = (
+            global_order(range(4000), epoch)
+            if shuffle == "global"
+            else epoch_order([range(4000)], epoch, 301, 500)
+            for epoch in epochs
+        )
+        time.sleep(chance.uniform(0, 5))
+        is_exact = ids == [n for order in orders for n in order][: len(ids)]
+        return "exact until cut" if is_named and is_exact else "WRONG"
+
     def _send(self, data, chance):
         with suppress(OSError), socket.create_connection(self.address, 30) as connection:
             connection.sendall(data)
@@ -139,9 +171,11 @@ def _post(body):
 def level_of(server):
     server.stdin.write("\n")
     server.stdin.flush()
-    process = psutil.Process(server.pid)
+    process, status = psutil.Process(server.pid), Path(f"/proc/{server.pid}/status").read_text()
     return {
-        "MB": process.memory_info().rss // 1_000_000,
+        # Mapped files are the system's to reclaim, so only anonymous memory counts.
+        "MB": int(re.search(r"RssAnon:\s+(\d+)", status)[1]) * 1024 // 1_000_000,
+        "mappings": Path(f"/proc/{server.pid}/maps").read_text().count("/data/"),
         "descriptors": process.num_fds(),
         "threads": process.num_threads(),
         "tasks": int(server.stdout.readline()),
@@ -164,8 +198,9 @@ def run(server, root, seconds):
         time.sleep(3)
         print("one stalled reader adds", added := level_of(server)["MB"] - idle["MB"], "MB")
         stalled.close()
-    soak, peak = Soak(url, kinds, seconds), idle
-    behaviours = [Soak.steady, Soak.stalling, Soak.reconnecting, Soak.vanishing, Soak.junk] * 10
+    soak, peak = Soak(url, root, kinds, seconds), idle
+    behaviours = [Soak.steady, Soak.stalling, Soak.reconnecting, Soak.vanishing, Soak.junk] * 9
+    behaviours += [Soak.cutting] * 5
     with ThreadPoolExecutor(len(behaviours)) as pool:
         clients = [pool.submit(soak.repeat, each, n) for n, each in enumerate(behaviours)]
         while not all(each.done() for each in clients):
@@ -178,13 +213,11 @@ def run(server, root, seconds):
         for each in clients:
             each.result()
     after = resting_level_of(server, 60)  # long enough to see memory creep back
-    status = Path(f"/proc/{server.pid}/status").read_text()
-    peak["MB"] = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 // 1_000_000
     print("peak:", peak, "\nafter:", after, "\nrounds:", dict(soak.counts))
     settled = after.pop("MB") <= 1.2 * idle.pop("MB")
     # anyio ends its idle threads only when it next needs one. Requests' limiters bound them.
     settled &= after.pop("threads") <= idle.pop("threads") + usable_cpus() + 2 and after == idle
-    within_limit = peak["MB"] * 1_000_000 <= Limits().memory_limit + MEMORY_BEYOND_THE_LIMIT
+    within_limit = peak["MB"] * 1_000_000 <= Settings().memory_limit + MEMORY_BEYOND_THE_LIMIT
     return settled and within_limit and added < 200 and not soak.counts["WRONG"]
 
 

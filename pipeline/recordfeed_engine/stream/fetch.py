@@ -95,7 +95,7 @@ class Fetch:
         self.bytes_read = 0  # that no reader has counted
         if any(is_indexed := [not plan.parallelism for plan in sources]):
             is_new = np.take(is_indexed, references[:, SOURCE]) & (self._states == MAPPED)
-            self.bytes_read = self._framed_bytes(is_new)
+            self._count_as_read(np.flatnonzero(is_new))
 
     async def read_missing(self, resources: Resources) -> None:
         local, rows = self._local, np.flatnonzero(self._states == MISSING)
@@ -109,8 +109,8 @@ class Fetch:
             await self._copy_again(row, resources)
         if local.copies is not self._copies:
             self._copies = local.copies | self._copies
-        self._admit(size := self._framed_bytes(rows))
-        self.bytes_read += size
+        self._admit(self._framed_bytes(rows))
+        self._count_as_read(rows)
 
         if len(rows := rows[local.table[self._file_rows[rows], ACCESS] < BY_REQUEST]):
             waits: list[bool] = []
@@ -165,6 +165,12 @@ class Fetch:
         data, bounds = np.empty(size + PADDING, np.uint8), np.empty(len(references) + 1, np.int64)
         self._bad = fetch_kernels.gather_checked(references, self._states[rows], bounds, data)
         self._gathered, self._records = range(batch, until), Records(data, bounds)
+
+    def _count_as_read(self, rows: Ints) -> None:
+        """What comes from the data cache is not read from storage."""
+        if self._local.copies:
+            rows = rows[~np.isin(self._file_rows[rows], list(self._local.copies))]
+        self.bytes_read += self._framed_bytes(rows)
 
     def _framed_bytes(self, rows: Ints) -> int:
         sizes = self._references[:, SIZE][rows]

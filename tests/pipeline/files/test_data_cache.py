@@ -56,7 +56,7 @@ def test_five_epochs_from_a_bucket_fetch_each_byte_once(tmp_path, shuffle, compr
     assert ids == expected_ids(tmp_path, num_epochs=5, **options)
     # Planning looks at the files' starts too, which in files this small is most of them.
     assert size_of(data) <= store.counts["bytes"] < 2.1 * size_of(data)
-    assert shuffle == "global" or metrics["read_bytes_total"] == size_of(data)
+    assert metrics["read_bytes_total"] == size_of(data)
     assert metrics["data_cache_bytes"] == metrics["data_cache_filled_bytes_total"]
     assert metrics["data_cache_bytes"] == size_of(tmp_path / "plain") == size_of(tmp_path / "cache")
     assert metrics["data_cache_misses_total"] == FILES
