@@ -1,4 +1,4 @@
-"""The options that make rows or batches of several records."""
+"""The options that make rows or batches of several records, or clips of one."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,8 @@ from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.options.attr import Context, resolve, unwrap, whole_number
 from recordfeed_engine.options.base import Attr, Options, carried, choice, integer
 
-_MOST_TOKENS = (1 << 31) - 1
+_MOST_TOKENS = _MOST_FRAMES = (1 << 31) - 1
+_MOST_OFFSETS = 4096  # of one feature
 _Tokens = Annotated[int, integer(1, _MOST_TOKENS)]
 _Window = Annotated[int, integer(1, 1 << 17)]
 _NUMBER: TypeAdapter[int | float] = TypeAdapter(int | float)
@@ -108,3 +109,59 @@ class ByLengthOptions(Options):
     @classmethod
     def prepare(cls, given: Any, context: Context) -> Any:
         return super().prepare(resolve(given, context), context)
+
+
+def _read_offsets(value: Any, context: Context) -> dict[str, int | tuple[int, ...]]:
+    if not isinstance(value := resolve(value, context), dict) or not value:
+        wanted = "a map from features' names to a frame's offset or a list of them"
+        raise InvalidArgument(f"it takes {wanted}, not {quoted(value, 80)}")
+    context.limits.check("max_features", len(value), "features named")
+    offsets: dict[str, int | tuple[int, ...]] = {}
+    for name, given in value.items():
+        given = unwrap(given, ("i", "list.i"), context)
+        listed = given if isinstance(given, list) else [given]
+        if not 1 <= len(listed) <= _MOST_OFFSETS:
+            message = f"{quoted(name)} has {len(listed):,} offsets, not from 1 to {_MOST_OFFSETS:,}"
+            raise InvalidArgument(message, feature=name)
+        numbers = tuple(map(whole_number, listed))
+        if max(map(abs, numbers)) > _MOST_FRAMES:
+            message = f"{quoted(name)} has an offset of more than {_MOST_FRAMES:,} frames"
+            raise InvalidArgument(message, feature=name)
+        offsets[name] = numbers if isinstance(given, list) else numbers[0]
+    return offsets
+
+
+_Offsets = Annotated[
+    dict[str, int | tuple[int, ...]],
+    BeforeValidator(carried(_read_offsets), json_schema_input_type=dict[str, int | list[int]]),
+]
+_Frames = Annotated[int, integer(1, _MOST_FRAMES)]
+
+
+class ClipOptions(Options):
+    offsets: _Offsets = Field(
+        description="By output name, which may hold `*`: the frames wanted, counted from this one."
+    )
+    edges: Annotated[Literal["repeat", "drop"], choice("repeat", "drop")] = Field(
+        "repeat", description="For an offset past either end: `repeat` that frame, or `drop` the clip."
+    )
+    stride: _Frames = Field(1, description="Only every n-th frame has a clip.")
+    per_record: _Frames | None = Field(
+        None, description="Only this many clips of each record, chosen afresh each epoch."
+    )
+    window: _Window = Field(
+        256, description="Under `shuffle: true`, the records whose clips are shuffled together."
+    )
+
+    @classmethod
+    def prepare(cls, given: Any, context: Context) -> Any:
+        return super().prepare(resolve(given, context), context)
+
+
+def with_clip_features(given: dict[str, Any], context: Context) -> dict[str, Any]:
+    """A request for clips that names no features asks for those that have offsets."""
+    if "clips" not in given or any(map(given.get, ("features", "sequence_features", "parse"))):
+        return given
+    clips = resolve(given["clips"], context)
+    offsets = resolve(clips.get("offsets"), context) if isinstance(clips, dict) else None
+    return given | {"features": list(offsets)} if isinstance(offsets, dict) else given

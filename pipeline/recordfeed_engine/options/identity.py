@@ -28,7 +28,7 @@ _OF_ONE_RESPONSE = {
 # give records their lengths.
 _STOOD_IN_FOR = {
     *("file_pattern", "tfds", "compression_type", "snapshot", "snapshot_path", "batched"),
-    *("features", "sequence_features", "parse", "pack.eos", "batch_by_length.by"),
+    *("features", "sequence_features", "parse", "pack.eos", "batch_by_length.by", "clips.offsets"),
 }
 # These cut the sequence of units into steps, or end it. Ranks that share a feed must agree on them,
 # but a cursor resumes under other values.
@@ -94,6 +94,8 @@ def _without_idle(settings: dict[str, Any], options: StreamOptions) -> dict[str,
         idle |= {"file_parallelism", "file_shuffle_shift_ratio"}
     if options.pack and options.pack.method == "concat":
         idle |= {"pack.window", "pack.too_long"}
+    if not options.sources and options.shuffle is not True:
+        idle.add("clips.window")
     # Only the stored order draws nothing at random, alone or cut into rows. Any other setting
     # belongs to a stage that may draw.
     drawless = {"shard_index", "num_shards", "file_random_seed", "pack.length", "pack.method"}

@@ -21,7 +21,7 @@ from recordfeed_engine.options.base import (
     integer,
 )
 from recordfeed_engine.options.features import FeatureOptions, check_names
-from recordfeed_engine.options.grouping import ByLengthOptions, PackOptions
+from recordfeed_engine.options.grouping import ByLengthOptions, ClipOptions, PackOptions, with_clip_features
 from recordfeed_engine.options.parse_ops import PARSE_OPS, read_parse_op
 from recordfeed_engine.options.sources import (
     MAX_COUNT,
@@ -33,7 +33,7 @@ from recordfeed_engine.options.sources import (
 
 MAX_PARALLELISM = 256
 _MAX_RANKS = 1 << 20
-EXTRAS = ("source", "file", "record", "seed")
+EXTRAS = ("source", "file", "record", "frame", "seed")
 FILLING_OPTIONS = ("pad_remainder", "even_remainder")  # which add copies to a short last step
 
 
@@ -111,7 +111,10 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
     batch_by_length: ByLengthOptions | None = Field(
         None, description="Batch records of like length, under a budget of tokens."
     )
-    extras: _Extras = Field((), description="Outputs to add: `source`, `file`, `record`, `seed`.")
+    clips: ClipOptions | None = Field(
+        None, description="Deliver each frame of an episode or a video, with its neighbours."
+    )
+    extras: _Extras = Field((), description="Outputs to add: `source`, `file`, `record`, `frame`, `seed`.")
     allow: Annotated[tuple[str, ...], _some_of(ALLOW_CODES)] = Field(
         (), description="Codes of refusals to waive, such as `missing_shards`, where that is meant."
     )
@@ -125,7 +128,7 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
         # Clients spell it with an underscore, so that a server which lacks it ignores it.
         if isinstance(given, dict) and "_edition" in given:
             given = {"edition": given["_edition"]} | given
-        return super().prepare(given, context)
+        return with_clip_features(super().prepare(given, context), context)
 
     def check(self, limits: Limits) -> None:
         """What no single option can tell."""
@@ -156,16 +159,19 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
         for name, other in (
             *product(FILLING_OPTIONS, ("drop_remainder", "batch_by_length")),
             FILLING_OPTIONS,
+            *product(("clips",), ("pack", "batch_by_length")),
         ):
             if getattr(self, name) and getattr(self, other):
                 raise InvalidArgument(f"give only one of {name} and {other}", option=name)
+        if "frame" in self.extras and not self.clips:
+            raise InvalidArgument("extras: frame is a clip's own, so it needs clips", option="extras")
         if self.pack and "file" in self.extras:
             message = "extras: file cannot go with pack, whose outputs are numbers; use source"
             raise InvalidArgument(message, option="extras")
         if (budget := self.batch_by_length) and budget.multiple > budget.max_tokens:
             message = "batch_by_length: multiple is more than max_tokens, so no record fits"
             raise InvalidArgument(message, option="batch_by_length")
-        for name in ("features", "sequence_features", "parse", "pack", "batch_by_length"):
+        for name in ("clips", "features", "sequence_features", "parse", "pack", "batch_by_length"):
             if self.is_snapshot and getattr(self, name):
                 message = f"a snapshot takes no {name}: its elements are parsed already"
                 raise InvalidArgument(message, option=name)

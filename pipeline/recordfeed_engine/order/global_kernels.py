@@ -31,7 +31,7 @@ _ROUNDS, _FEWEST_BITS = 8, 8
 
 
 @inline
-def _permuted(place: int, count: int, key: int) -> int:
+def permuted(place: int, count: int, key: int) -> int:
     """A Feistel network, applied again for as long as the result is not below `count`."""
     bits = max(bit_length(count - 1), _FEWEST_BITS)
     while True:
@@ -46,7 +46,7 @@ def _permuted(place: int, count: int, key: int) -> int:
 
 
 @inline
-def _part_of(starts: Ints, record: int) -> int:
+def part_of(starts: Ints, record: int) -> int:
     low, high = 0, len(starts) - 1
     while high - low > 1:
         middle = (low + high) >> 1
@@ -74,9 +74,9 @@ def refer_to_permuted(
     """
     given = 0
     while place < stop and given < len(out):
-        record = _permuted(place, starts[-1], key)
+        record = permuted(place, starts[-1], key)
         place += 1
-        part = _part_of(starts, record)
+        part = part_of(starts, record)
         number, length = parts[part, PART_FIRST] + record - starts[part], 0
         if parts[part, LENGTHS] and length_bytes == 8:
             length = load64(bytes_at(parts[part, LENGTHS] + 8 * number, 8), 0)

@@ -77,7 +77,7 @@ class NoteTaker:
         """
         if self._is_replaying:
             if self._expected:
-                _restore(records, self._expected)
+                restore_lengths(records, self._expected)
             self._is_replaying = False
             self._replay.end()
         removals, self._removals = self._removals, []
@@ -97,7 +97,8 @@ def notes_on(records: Table, removals: Removals) -> Notes:
     return Notes(checksum, tuple(sums.tolist()), damaged, removals)
 
 
-def _restore(records: Table, notes: Notes) -> None:
+def restore_lengths(records: Table, notes: Notes) -> None:
+    """Give the damaged records the lengths that they had, or raise if these are other records."""
     known = {place: length for place, length in notes.damaged if place < len(records)}
     for place, length in known.items():  # it stays left out, even if it has been repaired
         records[place, [ADDRESS, LENGTH]] = DAMAGED, length

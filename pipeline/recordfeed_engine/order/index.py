@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,13 +46,25 @@ class FileIndex:
         return Place(int(self.anchors[anchor]) + payloads + since * (HEADER + FOOTER), number)
 
 
+class Layouts(NamedTuple):
+    """Where the frames of some records lie, as `batch/parsing/frame_kernels.py` writes it."""
+
+    pairs: NDArray[np.uint64]
+    splits: Ints  # where each record's pairs begin, and then where the last one's end
+
+    def of(self, record: int) -> NDArray[np.uint64] | None:
+        start, stop = self.splits.item(record), self.splits.item(record + 1)
+        return self.pairs[start:stop] if start < stop else None
+
+
 @dataclass(frozen=True, eq=False)
 class FileLengths:
     """What one selector makes of each record: its length, NOT_CHOSEN or UNREADABLE."""
 
     lengths: NDArray[np.int32 | np.int64]
     faults: Mapping[int, Error]  # by record, for the first few that are unreadable
+    layouts: Layouts | None = None  # if the lengths count frames
 
     @property
     def nbytes(self) -> int:
-        return self.lengths.nbytes
+        return self.lengths.nbytes + sum(each.nbytes for each in self.layouts or ())

@@ -14,7 +14,7 @@ from recordfeed_engine.order.reference_kernels import (
     NUMBER,
 )
 
-# Small enough that a sum plus a length times a place, which has 17 bits, fits a word.
+# Small enough that a term times 16 bits of a place fits a word, with room to add another.
 PRIME = (1 << 45) - 55
 
 
@@ -32,5 +32,6 @@ def sum_up(records: Table, sums: Ints) -> tuple[int, bool]:
         term = records[place, LENGTH] % PRIME
         for power in range(len(sums)):
             sums[power] = (sums[power] + term) % PRIME
-            term = term * place % PRIME
+            high = term * (place >> 16) % PRIME if place >> 16 else 0
+            term = ((high << 16) + term * (place & 0xFFFF)) % PRIME
     return checksum & CHECKSUM_MASK, has_damaged

@@ -1,5 +1,6 @@
 """Units made by arranging a window of records at a time: best-fit rows, and batches by length."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -86,14 +87,31 @@ def _longest_first(pieces: Table) -> Table:
 
 
 @dataclass(frozen=True)
-class Windows(Group):
-    arrangement: Arrangement
+class Windowed(Group, ABC):
+    """Takes `window` records at a time from the inner order, and makes units of them."""
+
     window: int
-    too_long: str
-    draws: Draws
-    refusal: Callable[[Ints], Error]  # of the record with this reference, which is too long
+
+    @abstractmethod
+    def units(
+        self,
+        records: Table,
+        holds: list[object],
+        before: Grouped,
+        after: Grouped,
+        notes: Notes,
+        memory: Allowance,
+    ) -> Iterator[Event]:
+        """Give one window's units, but for the first `before.given`."""
 
     def epoch(self, start: Grouped, reader: Reader) -> Iterator[Event]:
+        def units(after: Grouped) -> Iterator[Event]:
+            records = np.concatenate(tables)
+            notes = notes_on(records, taker.settle(records))
+            return self.units(records, holds, before, after, notes, reader.memory)
+
+        tables: list[Table]
+        holds: list[object]
         before, tables, holds, count = start, [], [], 0
         taker = NoteTaker(start.given > 0, start.notes, reader.replay)
         for event in self.inner.epoch(start.inner, reader):
@@ -107,25 +125,29 @@ class Windows(Group):
                 at, count = at + taken, count + taken
                 if count == self.window:
                     after = Grouped(event.state_after(at))
-                    yield from self._units(tables, holds, before, after, taker, reader.memory)
+                    yield from units(after)
                     before, tables, holds, count = after, [], [], 0
         if count:
-            yield from self._units(
-                tables, holds, before, self.first(start.epoch + 1), taker, reader.memory
-            )
+            yield from units(self.first(start.epoch + 1))
         taker.finish()
 
-    def _units(
+
+@dataclass(frozen=True)
+class Windows(Windowed):
+    arrangement: Arrangement
+    too_long: str
+    draws: Draws
+    refusal: Callable[[Ints], Error]  # of the record with this reference, which is too long
+
+    def units(
         self,
-        tables: list[Table],
+        records: Table,
         holds: list[object],
         before: Grouped,
         after: Grouped,
-        taker: NoteTaker,
+        notes: Notes,
         memory: Allowance,
     ) -> Iterator[Event]:
-        records = np.concatenate(tables)
-        notes = notes_on(records, taker.settle(records))
         pieces, too_long = self._fitting(records, memory)
         if too_long.records and not before.given:
             yield too_long
@@ -139,7 +161,7 @@ class Windows(Group):
         splits = splits_of(np.bincount(place_of_piece, minlength=count))[before.given :]
         pieces = pieces[np.argsort(place_of_piece, kind="stable")[splits[0] :]]
         holds.append(memory.hold(pieces.nbytes))
-        states = partial(_state_within, before, after, notes, count)
+        states = partial(state_within, before, after, notes, count)
         yield Run(pieces, splits - splits[0], states, holds, before.epoch)
 
     def _fitting(self, records: Table, memory: Allowance) -> tuple[Table, TooLong]:
@@ -168,7 +190,7 @@ class Windows(Group):
         return pieces, TooLong(len(over), 0)
 
 
-def _state_within(before: Grouped, after: Grouped, notes: Notes, count: int, given: int) -> Grouped:
+def state_within(before: Grouped, after: Grouped, notes: Notes, count: int, given: int) -> Grouped:
     done = before.given + given
     if done == count:
         return after

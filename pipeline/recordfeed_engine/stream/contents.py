@@ -21,6 +21,7 @@ from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.options.grouping import ByLengthOptions, PackOptions
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.cursor_body import shortened
+from recordfeed_engine.stream.clips import ClipContents, spacing_of
 from recordfeed_engine.stream.packing import Packer, segment_names
 
 
@@ -30,11 +31,15 @@ class Contents:
     columns: Sequence[Column] = ()
     packer: Packer | None = None
     lengths: Lengths | None = None  # what the order must know of each record
+    clips: ClipContents | None = None
 
     def settings(self, options: StreamOptions) -> dict[str, Any]:
         """The part of it that shapes the sequence of rows or batches, for the cursor."""
         if self.lengths is None:
             return {}
+        if options.clips:
+            # The offsets decide which frames have clips only if some are dropped.
+            return {"clips": list(spacing_of(options.clips)[:2])}
         if self.packer:
             settings = self.packer.settings
         else:
@@ -61,6 +66,9 @@ def contents_of(
     renames = [renames_of(options.keys_of(name)) for name in options.each_source()]
     if options.pack:
         contents = _packed(options.pack, columns, renames, doubts)
+    elif options.clips:
+        clips = ClipContents(options.clips, columns)
+        contents = Contents(clips.parser, columns, None, clips.frames, clips)
     elif options.batch_by_length:
         columns, lengths = _budgeted(options.batch_by_length, columns, stored, resumed, doubts)
         contents = Contents(_parser(columns, renames), columns, None, lengths)
@@ -176,12 +184,13 @@ def _check_tokenizers(
         raise Conflict(message, option="cursor", file=paths[0])
 
 
-def check_added_names(options: StreamOptions, parser: Parser) -> None:
-    """Refuse a feature whose name `extras`, `pack` or `pad_remainder` also gives to an output."""
+def check_added_names(options: StreamOptions, contents: Contents) -> None:
+    """Refuse a feature whose name an option such as `extras` or `pack` gives to an output."""
     added = dict.fromkeys(segment_names(options.pack) if options.pack else (), "pack")
     added |= {f"_{name}": "extras" for name in options.extras}
     added |= {"_valid": "pad_remainder"} if options.pad_remainder else {}
-    for name in parser.parse(Records.of([]), lambda _: None)[0] if added else ():
+    added |= dict.fromkeys(contents.clips.pad_names if contents.clips else (), "clips")
+    for name in contents.parser.parse(Records.of([]), lambda _: None)[0] if added else ():
         if option := added.get(name.removesuffix(":sizes").removesuffix(":bytes")):
             message = (
                 f"{option} adds an output that collides with the feature {quoted(name)}; "

@@ -8,8 +8,9 @@ from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.tensors.types import Feature, Strings, splits_of
 from recordfeed_engine.options.sources import MOST_SOURCES
+from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.draws import Draws
-from recordfeed_engine.order.reference_kernels import EPOCH, FILE, NUMBER, SOURCE
+from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, SOURCE
 from recordfeed_engine.stream import extras_kernels
 from recordfeed_engine.stream.inputs import SourcePlan
 
@@ -17,9 +18,10 @@ _SOURCE_BITS = MOST_SOURCES.bit_length()
 
 
 class Extras:
-    def __init__(self, wanted: Sequence[str], sources: Sequence[SourcePlan], seed: int) -> None:
-        self.names = tuple(f"_{name}" for name in wanted)
-        self._draws = [Draws(seed, each.name) for each in sources]
+    def __init__(self, options: StreamOptions, sources: Sequence[SourcePlan]) -> None:
+        self.names = tuple(f"_{name}" for name in options.extras)
+        self._has_clips = options.clips is not None
+        self._draws = [Draws(options.file_random_seed, each.name) for each in sources]
         self._first_files = splits_of(np.array([len(each.source.files) for each in sources]))
         paths = [each.source.paths for each in sources]
         self._paths = paths[0]
@@ -40,6 +42,8 @@ class Extras:
             references[:, NUMBER].copy(),
             seeds,
         )
+        if self._has_clips:
+            extras_kernels.clip_seeds(references[:, FIRST].copy(), seeds)
         return seeds
 
     def outputs(self, references: Table) -> dict[str, Feature]:
@@ -50,6 +54,8 @@ class Extras:
             return references[:, SOURCE].astype(np.int32)
         if name == "_record":
             return references[:, NUMBER].copy()
+        if name == "_frame":
+            return references[:, FIRST].copy()
         if name == "_seed":
             return self.seeds(references)
         files, bounds = self._files(references), self._paths.bounds

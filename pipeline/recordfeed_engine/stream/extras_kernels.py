@@ -16,3 +16,10 @@ def record_seeds(
         at, end = bounds[files[record]], bounds[files[record] + 1]
         file_key = split_mix(keys[record] ^ fingerprint(paths, at, end - at), 0)
         seeds[record] = shift_right(split_mix(file_key, numbers[record]), 1)
+
+
+@kernel
+def clip_seeds(frames: Ints, seeds: Ints) -> None:
+    """Replace each record's seed with that of its clip at this frame."""
+    for clip in range(len(seeds)):
+        seeds[clip] = shift_right(split_mix(seeds[clip], frames[clip]), 1)

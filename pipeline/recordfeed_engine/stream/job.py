@@ -17,6 +17,7 @@ from recordfeed_engine.core.tensors.types import Feature, Features, Strings, par
 from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
 from recordfeed_engine.order.steps import Block, Step
+from recordfeed_engine.stream.clip_fetch import ClipFetch
 from recordfeed_engine.stream.fetch import Fetch
 from recordfeed_engine.stream.plan import StreamPlan
 
@@ -85,8 +86,11 @@ class Job:
         self._slices = [self._slice(outcome.step) for outcome in self._wanted]
         references = np.concatenate([each.records for each in self._slices])
         sizes = [len(each.records) for each in self._slices]
-        sources = self._plan.feed.sources
-        self.fetch = Fetch(references, sizes, sources, self._local, self._meter.charge)
+        plan = self._plan
+        wanted = references, sizes, plan.feed.sources, self._local, self._meter.charge
+        self.fetch = (
+            ClipFetch(*wanted, plan.clips, plan.recent_layouts) if plan.clips else Fetch(*wanted)
+        )
         if not self.fetch.missing:
             self.finish()
         return not self.fetch.missing
@@ -137,6 +141,8 @@ class Job:
         if features.damaged:
             row = min(features.damaged)
             outcome.damaged_image = self._located(features.damaged[row], parsed[row]).message
+        if plan.clips:
+            features = plan.clips.finish(features, parsed)
         if plan.extras:
             features = _with_outputs(features, plan.extras.outputs(parsed))
         rows = len(parsed)
@@ -186,13 +192,19 @@ class Job:
 
     def _skip(self, outcome: Outcome, own: _Slice, faults: dict[int, Error]) -> None:
         options, counts = self._plan.options, Counter[tuple[int, int]]()
+        counted: set[tuple[int, ...]] = set()  # where a record has many clips
         for row in sorted(faults):
             error = self._located(faults[row], own.records[row])
             if options.on_error == "fail":
                 raise error
             source, epoch, first = own.records[row, [SOURCE, EPOCH, FIRST]].tolist()
             # A record counts once: not for its copies and, if it is cut, only where it begins.
-            if not first and row < own.own_records:
+            is_first = not first
+            if options.clips:
+                record = tuple(own.records[row, [SOURCE, EPOCH, FILE, NUMBER]].tolist())
+                is_first = record not in counted
+                counted.add(record)
+            if is_first and row < own.own_records:
                 outcome.skipped.append(Skipped(error, source, epoch))
                 counts[source, epoch] += 1
                 if counts[source, epoch] > options.max_errors:

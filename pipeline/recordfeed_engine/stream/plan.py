@@ -40,6 +40,8 @@ from recordfeed_engine.order.steps import Schedule
 from recordfeed_engine.stream import cursor_1
 from recordfeed_engine.stream.checks import check_sources
 from recordfeed_engine.stream.choosing import choose_files, member_of, selectors_for
+from recordfeed_engine.stream.clip_fetch import RecentLayouts
+from recordfeed_engine.stream.clips import ClipContents
 from recordfeed_engine.stream.contents import Contents, check_added_names, contents_of
 from recordfeed_engine.stream.extras import Extras
 from recordfeed_engine.stream.feed import FeedPlan
@@ -59,6 +61,8 @@ class StreamPlan:
     seeds: Callable[[Table], Ints] | None  # of referenced records, if the parser chooses at random
     extras: Extras | None
     packer: Packer | None
+    clips: ClipContents | None
+    recent_layouts: RecentLayouts
     cursors: Cursors
     start: State
     first_index: int
@@ -170,7 +174,7 @@ async def _plan(
     progress: Progress,
 ) -> StreamPlan:
     chosen, contents, compute = found.chosen, found.contents, catalog.resources.compute
-    check_added_names(options, contents.parser)
+    check_added_names(options, contents)
     edition = _edition(options, [own.shard for own in chosen])
     selectors = await selectors_for(chosen, contents, catalog, doubts)
     witnesses = {} if options.is_snapshot else await _witnesses(chosen, catalog)
@@ -196,7 +200,7 @@ async def _plan(
     extras = seeds = None
     is_random = any(column.is_random for column in contents.columns)
     if options.extras or is_random:
-        origins = await compute.run(Extras, options.extras, sources, options.file_random_seed)
+        origins = await compute.run(Extras, options, sources)
         extras, seeds = origins if options.extras else None, origins.seeds if is_random else None
     return StreamPlan(
         options,
@@ -207,6 +211,9 @@ async def _plan(
         seeds,
         extras,
         contents.packer,
+        contents.clips,
+        # Jobs that run at once may be in two windows of each source.
+        RecentLayouts(2 * len(sources) * (options.clips.window if options.clips else 0)),
         cursors,
         start,
         stored.next_index,
