@@ -24,13 +24,15 @@ def count_batches(attempts: Attempts, options: Mapping[str, Any]) -> Plan[int]:
     for name in given_options(options, _UNCOUNTABLE):
         raise TypeError(f"with {name}, only an endless stream with max_batches has a length")
     request = given_options(options, _CHOOSING + _SNAPSHOT) | {"count": True}
-    if "rows(" in str(options.get("where")):  # a feature's spec says how wide its rows are
-        request |= given_options(options, ("features", "sequence_features"))
+    has_clips = bool(given_options(options, ("clips",)))
+    if has_clips or "rows(" in str(options.get("where")):  # specs say how wide features' rows are
+        request |= given_options(options, ("clips", "features", "sequence_features"))
     listing = yield from attempts.call("POST", "/v1/files", request, warn=False)
     batch_size = 1 if listing.get("batched") else number("batch_size", 32)
     shard = listing["files"][number("shard_index", 0) :: max(number("num_shards", 1), 1)]
     step_size = max(batch_size * number("world_size", 1), 1)
-    steps, remainder = divmod(epochs * sum(file["records"] for file in shard), step_size)
+    units = sum(file["clips" if has_clips else "records"] for file in shard)
+    steps, remainder = divmod(epochs * units, step_size)
     steps += bool(remainder) and not number("drop_remainder", False)
     own = len(range(number("step_offset", 0), steps, max(number("step_stride", 1), 1)))
     return min(own, limit or own)

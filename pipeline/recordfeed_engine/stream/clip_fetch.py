@@ -40,6 +40,7 @@ from recordfeed_engine.stream.fetch_kernels import MISSING
 from recordfeed_engine.stream.inputs import SourcePlan
 
 _WHOLE_BYTES_AT_ONCE = 16 * MIB
+_FEWEST_RECENT = 512
 _BOOKKEEPING_PER_PIECE = ROW_BYTES + 8 * (FACT_COLUMNS + 3)  # bytes, with those that Fetch adds
 
 _RecordKey: TypeAlias = tuple[int, ...]  # its source, file, number and frames
@@ -55,7 +56,7 @@ class RecentLayouts:
 
     def __init__(self, most: int) -> None:
         self.making = anyio.Lock()  # so that two jobs do not read the same record whole
-        self._most = most
+        self._most = max(most, _FEWEST_RECENT)
         self._layouts: OrderedDict[_RecordKey, Array] = OrderedDict()
 
     def get(self, record: _RecordKey) -> Array | None:
@@ -163,7 +164,8 @@ class ClipFetch:
 
     def _lay_out(self, group: Sequence[_RecordKey], whole: Fetch, admit: Admit) -> None:
         plan = self._sources[group[0][0]]
-        assert plan.selector and isinstance(frames := plan.selector.lengths, Frames)
+        frames = plan.selector and plan.selector.lengths
+        assert isinstance(frames, Frames)
         records, damage = whole.records(0)
         whole.check_files()
         laid_out = frames.lay_out(records, np.ones(len(records), bool), admit)

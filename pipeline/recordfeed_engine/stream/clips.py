@@ -77,7 +77,8 @@ class ClipContents:
             if column.gives_tokens:
                 continue
             for name in column.output_names:
-                assert isinstance(padded := outputs[name], Padded)
+                padded = outputs[name]
+                assert isinstance(padded, Padded)
                 shape = padded.values.shape
                 shape = shape if isinstance(offsets, tuple) else (shape[0], *shape[2:])
                 outputs[name] = padded.values.reshape(shape)
