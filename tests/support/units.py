@@ -8,7 +8,7 @@ from fractions import Fraction
 from itertools import count, groupby
 from typing import NamedTuple
 
-from tests.support.order import epoch_order, global_order, permuted
+from tests.support.order import epoch_order, feistel, global_order, key_of, permuted, split_mix
 from tests.support.records import example, write_records
 
 BUFFER_OPTIONS = ("file_random_seed", "file_buffer_size", "file_parallelism", "shuffle")
@@ -162,7 +162,46 @@ def by_length(pieces, max_tokens, multiple):
     return batches
 
 
+def frames_with_clips(record, place, options, epoch, source):
+    """`place` is the record's file and its number there. Its tokens are its frames."""
+    clips, frames = options["clips"], range(record.length)
+    if clips.get("edges") == "drop":
+        given = [own if isinstance(own, list) else [own] for own in clips["offsets"].values()]
+        frames = [at for at in frames if all(at + n in frames for own in given for n in own)]
+    frames = frames[:: clips.get("stride", 1)]
+    if (taken := clips.get("per_record", len(frames))) >= len(frames):
+        return frames
+    key = key_of("clips", options.get("file_random_seed", 301), epoch, source)
+    start = split_mix(split_mix(key, place[0]), place[1]) % len(frames)
+    return [frames[(nth * len(frames) + start) // taken] for nth in range(taken)]
+
+
+def epoch_clips(files, options, epoch, source):
+    """Each unit is one piece, whose `first` is the clip's own frame."""
+    shard = files[options.get("shard_index", 0) :: options.get("num_shards", 1)]
+    places = {r: (file, n) for file, records in enumerate(shard) for n, r in enumerate(records)}
+    shuffle, units = options.get("shuffle", True), []
+    if shuffle == "global":
+        stored = [r for part in parts_of(files, options) for r in part if is_chosen(r, options)]
+        windows = {0: stored}
+    else:
+        records = [record for _, record in ordered(files, options, epoch, source)]
+        size = options["clips"].get("window", 256)
+        windows = {start: records[start : start + size] for start in range(0, len(records), size)}
+    for start, window in windows.items():
+        clips = [
+            [Piece(record, frame)]
+            for record in window
+            for frame in frames_with_clips(record, places[record], options, epoch, source)
+        ]
+        key = key_of(f"window {start}", options.get("file_random_seed", 301), epoch, source)
+        units += [clips[feistel(at, len(clips), key) if shuffle else at] for at in range(len(clips))]
+    return units
+
+
 def epoch_units(files, options, epoch, source=None):
+    if "clips" in options:
+        return epoch_clips(files, options, epoch, source)
     pack, budget = options.get("pack"), options.get("batch_by_length")
     order, added = ordered(files, options, epoch, source), bool(pack and pack.get("eos"))
     pieces = [Piece(record, 0, record.length + added) for _, record in order]

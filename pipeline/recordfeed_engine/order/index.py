@@ -1,14 +1,15 @@
 """What the global order knows of one file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.native.jit import Ints
+from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.files.reading.items import Place
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.order.global_kernels import RECORDS_PER_ANCHOR
@@ -52,6 +53,20 @@ class Layouts(NamedTuple):
     pairs: NDArray[np.uint64]
     splits: Ints  # where each record's pairs begin, and then where the last one's end
 
+    @classmethod
+    def empty(cls, records: int) -> Self:
+        return cls(np.empty(0, np.uint64), np.zeros(records + 1, np.int64))
+
+    @classmethod
+    def joined(cls, stretches: Sequence["Layouts"]) -> Self:
+        stretches = stretches or [cls.empty(0)]
+        sizes = np.concatenate([np.diff(each.splits) for each in stretches])
+        return cls(np.concatenate([each.pairs for each in stretches]), splits_of(sizes))
+
+    @property
+    def nbytes(self) -> int:
+        return self.pairs.nbytes + self.splits.nbytes
+
     def of(self, record: int) -> NDArray[np.uint64] | None:
         start, stop = self.splits.item(record), self.splits.item(record + 1)
         return self.pairs[start:stop] if start < stop else None
@@ -67,4 +82,4 @@ class FileLengths:
 
     @property
     def nbytes(self) -> int:
-        return self.lengths.nbytes + sum(each.nbytes for each in self.layouts or ())
+        return self.lengths.nbytes + (self.layouts.nbytes if self.layouts else 0)
