@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recordfeed_engine.batch.selection.frames import Frames
 from recordfeed_engine.batch.selection.selector import Selector
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.limits import MIB
@@ -18,7 +19,7 @@ from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.files.reading.scan import Scan
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.order.global_kernels import NOT_CHOSEN, UNREADABLE
-from recordfeed_engine.order.index import FileIndex, FileLengths
+from recordfeed_engine.order.index import FileIndex, FileLengths, Layouts
 
 TOO_LARGE = "give each server a part of the files with num_shards"
 _FAULTS_KEPT = 1000  # of one file
@@ -41,6 +42,10 @@ class _Draft:
         self._sizes: list[Array] = [np.empty(0, np.uint32)]
         self._lengths: list[list[Array]] = [[np.empty(0, each.length_type)] for each in selectors]
         self._faults: list[dict[int, Error]] = [{} for _ in selectors]
+        # Only a selector that counts frames has layouts.
+        self._layouts: dict[int, list[Layouts]] = {
+            place: [] for place, each in enumerate(selectors) if isinstance(each.lengths, Frames)
+        }
         self._is_cut = self._has_damage = False
         self.read = 0  # inflated bytes
         self.is_plain = True
@@ -50,11 +55,11 @@ class _Draft:
         self._sizes.append((bounds[1:] - bounds[:-1] - (HEADER + FOOTER)).astype(np.uint32))
         self.read += chunk.nbytes
 
-    def add_lengths(self, chunk: Chunk, meter: Meter) -> None:
-        records = chunk.records()
-        for selector, all_lengths, kept in zip(
-            self._selectors, self._lengths, self._faults, strict=True
-        ):
+    def add_lengths(self, chunk: Chunk, meter: Meter) -> int:
+        """Return the bytes of the layouts that this adds."""
+        records, layout_bytes = chunk.records(), 0
+        for place, selector in enumerate(self._selectors):
+            all_lengths, kept = self._lengths[place], self._faults[place]
             chosen, lengths, faults = selector.select(records, meter)
             lengths = np.where(chosen, lengths, NOT_CHOSEN).astype(selector.length_type)
             all_lengths.append(lengths)
@@ -62,7 +67,12 @@ class _Draft:
             for index in list(faults)[: max(_FAULTS_KEPT - len(kept), 0)]:
                 offset, number = chunk.place(index)
                 kept[number] = faults[index].at(self._path, number, offset)
+            if isinstance(selector.lengths, Frames):
+                layouts = selector.lengths.stored_layouts(records, chosen, meter)
+                self._layouts[place].append(layouts)
+                layout_bytes += layouts.nbytes
             meter.release()
+        return layout_bytes
 
     def add_damage(self, damage: Damage) -> None:
         if not damage.skippable:
@@ -73,14 +83,19 @@ class _Draft:
             lengths.append(np.array([UNREADABLE], lengths[0].dtype))
             if len(kept) < _FAULTS_KEPT and damage.number >= 0:
                 kept[damage.number] = damage.error
+        for layouts in self._layouts.values():
+            layouts.append(Layouts.empty(1))
 
     def finished(self) -> Indexed:
         index = FileIndex(
             np.concatenate(self._sizes), self.is_plain, self._is_cut, self._has_damage
         )
-        return Indexed(
-            index, list(map(FileLengths, map(np.concatenate, self._lengths), self._faults))
-        )
+        layouts = {place: Layouts.joined(own) for place, own in self._layouts.items()}
+        lengths = [
+            FileLengths(np.concatenate(own), self._faults[place], layouts.get(place))
+            for place, own in enumerate(self._lengths)
+        ]
+        return Indexed(index, lengths)
 
 
 async def build(
@@ -98,7 +113,7 @@ async def build(
     are finished, by their numbers, on a thread that may block.
     """
     drafts, ended = dict[int, _Draft](), dict[int, _Draft]()
-    records = ended_bytes = 0
+    records = layout_bytes = ended_bytes = 0
     bytes_per_record = 4 + sum(np.dtype(each.length_type).itemsize for each in selectors)
 
     def store_ended() -> None:
@@ -121,11 +136,11 @@ async def build(
                 raise not_at_random(source, file)
             if isinstance(item, Chunk):
                 records += len(item)
-                memory.claim(scan, records * bytes_per_record)
+                memory.claim(scan, records * bytes_per_record + layout_bytes)
                 draft.add_sizes(item)
                 if selectors:
                     meter = Meter(source.limits, memory)
-                    await resources.compute.run(draft.add_lengths, item, meter)
+                    layout_bytes += await resources.compute.run(draft.add_lengths, item, meter)
                 on_progress(min(draft.read, file.size) - counted)
             elif isinstance(item, Damage):
                 if file.size:  # an empty file has never counted as a record

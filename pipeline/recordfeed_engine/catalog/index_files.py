@@ -21,13 +21,16 @@ from recordfeed_engine.core.errors import DataLoss, InvalidArgument
 from recordfeed_engine.core.private_folders import make_private
 from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.files.storage.base import File
-from recordfeed_engine.order.index import FileIndex, FileLengths
+from recordfeed_engine.order.index import FileIndex, FileLengths, Layouts
 
 log = logging.getLogger("recordfeed")
 
 _MAGIC, _VERSION = b"RFIX", 1
 _HEADER = struct.Struct("<4sHHQ16s")  # magic, version, flags, records, whose it is
 _IS_PLAIN, _IS_CUT, _IS_WIDE, _HAS_DAMAGE = 1, 2, 4, 8  # wide lengths take eight bytes a record
+# Lengths that count frames are stored with their layouts, all in eight bytes: the number of
+# records, their lengths, the layouts' splits, and then their pairs.
+_HAS_LAYOUTS = 16
 # A data file's lengths for different selectors lie in numbered slots, so that trying conditions
 # cannot fill the disk. A selector takes the first that is free of a few that its digest names.
 _SLOTS_TRIED, _FIRST_SLOTS = 8, 64
@@ -52,12 +55,16 @@ class IndexFiles:
         owners = self._owners(file, selector)
         if (found := self._load(self._slot(file, selector), owners)) is None:
             return None
-        _, lengths, listed = found
+        flags, values, listed = found
         faults = {
             details["record"]: _FAULTS[code](message, **details)
             for code, message, details in listed
         }
-        return FileLengths(lengths.view(f"i{lengths.itemsize}"), faults)
+        numbers = values.view(f"i{values.itemsize}")
+        if not flags & _HAS_LAYOUTS:
+            return FileLengths(numbers, faults)
+        _, lengths, splits, pairs = np.split(numbers, np.cumsum([1, numbers[0], numbers[0] + 1]))
+        return FileLengths(lengths.astype(np.int32), faults, Layouts(pairs.view(np.uint64), splits))
 
     def store_index(self, file: File, index: FileIndex) -> bool:
         """Return whether it could be stored."""
@@ -67,8 +74,11 @@ class IndexFiles:
     def store_lengths(self, file: File, selector: str, lengths: FileLengths) -> bool:
         faults = [(each.code, each.message, each.details) for each in lengths.faults.values()]
         owner = self._owners(file, selector)[bool(faults)]
-        flags = _IS_WIDE * (lengths.lengths.itemsize == 8)
-        return self._store(self._slot(file, selector), owner, flags, lengths.lengths, faults)
+        values, layouts = lengths.lengths, lengths.layouts
+        if layouts:
+            values = np.concatenate([[len(values)], values, layouts.splits, layouts.pairs.view("i8")])
+        flags = _IS_WIDE * (values.itemsize == 8) + _HAS_LAYOUTS * bool(layouts)
+        return self._store(self._slot(file, selector), owner, flags, values, faults)
 
     def forget(self, file: File) -> None:
         if self.folder:

@@ -26,7 +26,7 @@ from recordfeed_engine.order.events import Order
 from recordfeed_engine.order.global_kernels import PART_COLUMNS
 from recordfeed_engine.order.global_order import GlobalOrder
 from recordfeed_engine.order.positions import Turns
-from recordfeed_engine.stream.grouping import grouped
+from recordfeed_engine.stream.grouping import clipped, grouped
 from recordfeed_engine.stream.inputs import SourcePlan
 
 
@@ -153,7 +153,9 @@ def _planned(
             source.check_epoch if parts is None else lambda _: None,
             options.file_shuffle_shift_ratio,
         )
-    if selector and selector.lengths:
+    if options.clips:
+        order = clipped(order, options, chosen.number, plan, draws)
+    elif selector and selector.lengths:
         order = grouped(order, options, source, selector.lengths, draws)
     return plan, Epochs(order, end_epoch, _if_empty(chosen))
 
@@ -191,6 +193,8 @@ def _if_empty(chosen: Chosen) -> Error | None:
         return empty_source()
     if not options.num_epochs and (options.pack or options.batch_by_length):
         return InvalidArgument("an endless stream needs tokens, and these files give none")
+    if not options.num_epochs and options.clips:
+        return InvalidArgument("an endless stream needs clips, and these files give none")
     return None
 
 
