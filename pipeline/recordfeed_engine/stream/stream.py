@@ -26,7 +26,7 @@ from recordfeed_engine.order.events import End
 from recordfeed_engine.order.steps import Block, log_skipped, too_many_errors
 from recordfeed_engine.stream.feed import Follower
 from recordfeed_engine.stream.fetch import Changed
-from recordfeed_engine.stream.job import Job, Outcome
+from recordfeed_engine.stream.job import Job, Outcome, Skipped
 from recordfeed_engine.stream.plan import StreamPlan
 
 _JOB_BYTES = 16 * MIB
@@ -86,6 +86,8 @@ class Stream:
         self._steps_per_job = self._most_jobs = 1
         self._is_awaited = self._has_parsed = self._has_warned_of_image = False
         self._errors: Counter[tuple[int, int]] = Counter()  # by source and epoch
+        # Under `clips`, the files and numbers of the records that were skipped, keyed likewise.
+        self._skipped_records: dict[tuple[int, int], set[tuple[Any, Any]]] = {}
         self._warnings = list(plan.warnings)
         self._state, self._next_index = plan.start, plan.first_index
         self._end: End | None = None
@@ -206,7 +208,18 @@ class Stream:
             fields["warnings"], self._warnings = self._warnings, []
         return [Batch(fields, outcome.body)]
 
+    def _is_new(self, skipped: Skipped) -> bool:
+        """A record counts once in an epoch, however many of its clips are skipped."""
+        error, source, epoch = skipped
+        self._skipped_records.pop((source, epoch - 2), None)
+        known = self._skipped_records.setdefault((source, epoch), set())
+        is_new = (record := (error.details["file"], error.details["record"])) not in known
+        known.add(record)
+        return is_new
+
     def _count_skips(self, outcome: Outcome) -> None:
+        if self.plan.clips:
+            outcome.skipped = list(filter(self._is_new, outcome.skipped))
         for skipped in outcome.skipped:
             log_skipped(skipped.error)
         places = outcome.step.skipped + [(each.source, each.epoch) for each in outcome.skipped]
