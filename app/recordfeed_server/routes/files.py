@@ -11,9 +11,12 @@ from recordfeed_engine.catalog.describing import choices_of, description_of, spe
 from recordfeed_engine.core.warnings import Doubts
 from recordfeed_engine.engine import Engine
 from recordfeed_engine.files.reading.source import Source
+from recordfeed_engine.options.attr import Context
 from recordfeed_engine.options.base import Flag
 from recordfeed_engine.options.features import FeatureOptions
+from recordfeed_engine.options.grouping import ClipOptions, with_clip_features
 from recordfeed_engine.options.sources import MixOptions, SourceOptions
+from recordfeed_engine.stream.clip_counts import count_clips
 from recordfeed_server.requests import engine_of, read_options, while_connected
 from recordfeed_server.responses import json_response
 from recordfeed_server.schemas import body_of, query_of
@@ -26,9 +29,14 @@ _Found = tuple[Source, list[int] | None, dict[str, Any]]
 
 
 class FilesOptions(FeatureOptions, SourceOptions):
-    """`features` matters only to a `where` with `rows()`, which needs the shapes in its specs."""
+    """`features` matters only to `clips` and to a `where` with `rows()`, which need its shapes."""
 
     count: Flag = Field(False, description="Count the records too, which reads the files once.")
+    clips: ClipOptions | None = Field(None, description="With `count`, count the clips too.")
+
+    @classmethod
+    def prepare(cls, given: Any, context: Context) -> Any:
+        return with_clip_features(super().prepare(given, context), context)
 
 
 class SchemaOptions(FeatureOptions, MixOptions):
@@ -53,6 +61,9 @@ async def files(request: Request) -> Response:
             {"path": file.path, "size": file.size, "records": counts and counts[index]}
             for index, file in enumerate(source.files)
         ]
+        if (clips := more.get("clips")) is not None:
+            listed = [file | {"clips": own} for file, own in zip(listed, clips, strict=True)]
+            more["clips"] = sum(clips)
         total = None if counts is None else sum(counts)
         return json_response(
             {"files": listed, "records": total, "warnings": source.warnings, **more}
@@ -64,12 +75,15 @@ async def files(request: Request) -> Response:
 async def _record_files(engine: Engine, options: FilesOptions) -> _Found:
     catalog, counts, doubts = engine.catalog, None, Doubts(only_warn=True)
     choice = await catalog.choose(options)
-    if options.count or (choice.dataset and not choice.where):  # which declares its counts
+    more: dict[str, Any] = {}
+    if options.count and options.clips:
+        counts, more["clips"] = await count_clips(options.clips, options, choice, catalog)
+    elif options.count or (choice.dataset and not choice.where):  # which declares its counts
         has_specs = choice.where and (options.features or options.sequence_features)
         columns = await catalog.columns(options, {None: choice}) if has_specs else []
         await catalog.selector(choice.where, None, choice.source, doubts, columns)
         counts = await catalog.count_chosen(choice, catalog.deadline(), columns)
-    return choice.source, counts, {"warnings": [*choice.source.warnings, *doubts.warnings]}
+    return choice.source, counts, more | {"warnings": [*choice.source.warnings, *doubts.warnings]}
 
 
 async def _snapshot_files(engine: Engine, options: FilesOptions) -> _Found:

@@ -13,8 +13,8 @@ from recordfeed_engine.stream.grouping import indexed_parts
 
 async def count_clips(
     clips: ClipOptions, features: FeatureOptions, choice: Choice, catalog: Catalog
-) -> list[int]:
-    """Return the clips in each file. Whatever a stream would skip is raised instead.
+) -> tuple[list[int], list[int]]:
+    """Return the chosen records and the clips in each file. What a stream would skip is raised instead.
 
     The counts come from the index that the global shuffle uses, so the files are read only once.
     """
@@ -25,13 +25,14 @@ async def count_clips(
     index = await catalog.indexer.get(source, selector, deadline=deadline)
     parts = await catalog.parts(choice, deadline)
 
-    def count() -> list[int]:
-        counts, spacing = [0] * len(source.files), spacing_of(clips)
+    def count() -> tuple[list[int], list[int]]:
+        records, counts, spacing = [0] * len(source.files), [0] * len(source.files), spacing_of(clips)
         for file, numbers, _, own in indexed_parts(index, parts):
             frames = own.lengths[numbers.start : numbers.stop].astype(np.int64)
             if len(unreadable := np.flatnonzero(frames == UNREADABLE)):
                 raise index.fault(source, file, numbers[unreadable.item(0)])
             counts[file] += int(spacing.taken(frames).sum())
-        return counts
+            records[file] += int(np.count_nonzero(frames >= 0))
+        return records, counts
 
     return await compute.run(count)

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from recordfeed_engine.order import clips as clip_orders
+from recordfeed_engine.order import interleaving
 from tests.pipeline.order import test_every_order as shared
-from tests.pipeline.order.test_every_order import frequent_checkpoints  # noqa: F401
 from tests.support import units as reference
 from tests.support.engine import with_engine
 from tests.support.records import flip_bit
@@ -38,6 +38,11 @@ def write_source(folder, chance, first_id=0, compression=""):
     return reference.write_source(folder, files, first_id, compression)
 
 
+@pytest.fixture
+def frequent_checkpoints(monkeypatch):
+    monkeypatch.setattr(interleaving, "SHORTEST_CHECKPOINT_GAP", 5)
+
+
 def clip_options(chance):
     clips = {"offsets": {"tokens": chance.choice(OFFSETS)}, "window": chance.randint(1, 9)}
     clips |= {"edges": chance.choice(["repeat", "drop"]), "stride": chance.choice([1, 1, 2, 3])}
@@ -45,6 +50,7 @@ def clip_options(chance):
     return shared.common_options(chance, "records") | {"clips": clips, "extras": ["frame"]}
 
 
+@pytest.mark.usefixtures("frequent_checkpoints")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("choice", shared.CHOICES)
 @pytest.mark.parametrize("shuffle", shared.SHUFFLES)
@@ -76,6 +82,7 @@ def test_a_mix_counts_clips(tmp_path, on_exhausted):
     with_engine(tmp_path, lambda engine: shared.check_every_resume(engine, options, expected, chance))
 
 
+@pytest.mark.usefixtures("frequent_checkpoints")
 @pytest.mark.parametrize("choice", ["all", "where"])
 @pytest.mark.parametrize("shuffle", [*shared.SHUFFLES, "mixed"])
 @pytest.mark.parametrize("seed", range(4))
@@ -125,20 +132,24 @@ PINNED = {
     "global": (
         {"shuffle": "global"},
         {},
-        "@",
-        "@",
+        "2.1 2.0 4.6 5.3 4.4 2.3 0.1 4.3 5.1 4.0 0.0 2.2 4.2 5.2 2.4 5.0 0.2 4.5 4.1 3.0",
+        "AgkDAzMwMQEBMAIBMQAGZ2xvYmFsfwxjbGlwcz1bMCwgMF0HATIIBiNFNj9uVAkGI0c2OVhIfgXMbT5BwwEMgICA"
+        "gIAglpLCYAMUPfEBAAEFAAAAA5R4ww",
     ),
     "windows": (
         {"shuffle": True},
         {"window": 3, "edges": "drop", "stride": 2},
-        "@",
-        "@",
+        "2.1 2.3 0.1 4.3 4.5 4.1 5.3 5.1",
+        "Ag8FAjE2AwMzMDEGAzAuMAEBMAIBMX8QY2xpcHMuZWRnZXM9ZHJvcH8OY2xpcHMuc3RyaWRlPTJ_DmNsaXBzLndp"
+        "bmRvdz0zAAR0cnVlBAUxMDAwMH8MY2xpcHM9WzEsIDBdBwEyCAYjRTY_blQJBiNHNjlYSH4FzG0-QcMBDoCAgICA"
+        "IKK2q2MDCwgQAAECAAMC-evOFAEdjW5O",
     ),
     "per_record": (
         {"shuffle": False},
         {"per_record": 2},
-        "@",
-        "@",
+        "0.0 0.2 2.1 2.4 3.0 4.2 4.5 5.1 5.3",
+        "AgoDAzMwMQEBMAIBMX8SY2xpcHMucGVyX3JlY29yZD0yAAVmYWxzZX8MY2xpcHM9WzAsIDBdBwEyCAYjRTY_blQJ"
+        "BiNHNjlYSH4FzG0-QcMBBgAABAL7-MR_AdZK10M",
     ),
 }
 
@@ -152,7 +163,6 @@ def test_the_order_and_a_stored_cursor_are_pinned(tmp_path, name):
 
     async def clips_from(engine, cursor):
         steps, _ = await shared.run_job(engine, options | {"cursor": cursor}, 5, 1)
-        print("PIN", " ".join(f"{a}.{b}" for a, b, *_ in shared.all_units(steps)), "|", steps[0][0]["cursor"])
         return [f"{record}.{frame}" for record, frame, *_ in shared.all_units(steps)]
 
     assert with_engine(tmp_path, lambda engine: clips_from(engine, None)) == expected.split()

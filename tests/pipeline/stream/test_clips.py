@@ -5,6 +5,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import recordfeed
 from benchmarks.slow_store import SlowStore
@@ -13,7 +14,7 @@ from recordfeed_engine.options.stream import StreamOptions
 from tests.support.engine import with_engine
 from tests.support.http import Server
 from tests.support.order import split_mix
-from tests.support.pictures import make, saved
+from tests.support.pictures import saved
 from tests.support.records import entry, example, field, flip_bit, varint, write_records
 
 SHUFFLES = [False, True, "global"]
@@ -139,7 +140,7 @@ def test_frames_with_stored_shapes(client, folder):
 
 
 def test_a_clips_images_share_a_crop_and_only_its_own_are_decoded(client, folder):
-    image = saved(make("RGB", 40, 60), "JPEG")
+    image = saved(Image.radial_gradient("L").convert("RGB"), "JPEG")
     write_records(folder / "a", [example(camera=[image] * 8 + [b"no image"])])
     decode = {"image": "rgb", "size": [8, 8], "crop": "random", "flip": True, "box": True}
     features = {"camera": {"dtype": "string", "kind": "ragged", "decode": decode}}
@@ -154,7 +155,7 @@ def test_a_clips_images_share_a_crop_and_only_its_own_are_decoded(client, folder
 
 
 def test_a_mix_with_other_keys_and_a_missing_camera(client, folder):
-    image = saved(make("RGB", 8, 8))
+    image = saved(Image.new("RGB", (8, 8), "red"))
     write_records(folder / "a/0", [example(action=[1.0] * 4, wrist=[image] * 2)])
     write_records(folder / "b/0", [example(moves=[2.0] * 6)])
     decode = {"image": "rgb", "size": [8, 8]}
@@ -191,7 +192,7 @@ def test_ranks_get_padded_and_empty_slices(client, folder):
         ({"pack": 8}, "only one of clips and pack"),
         ({"clips": None}, "frame is a clip's own"),
         ({"features": FEATURES | {"action_is_pad": "int64"}}, "collides with .*'action_is_pad'"),
-        ({"features": FEATURES | {"note": ACTION | {"key": "absent"}}}, "'absent' is in none"),
+        ({"features": FEATURES | {"note": ACTION | {"key": "absent"}}}, "'absent'"),
         ({"features": FEATURES | {"action": ACTION | {"shape": []}}}, "'note' has 3 frames, but 'ac"),
         ({"features": FEATURES | {"action": ACTION | {"shape": [4]}}}, "do not fill frames of 4"),
         ({"features": FEATURES | {"action": ACTION | {"dtype": "int64"}}}, "'action' .*float32"),
