@@ -31,7 +31,7 @@ FEATURES = {
     **{name: {"dtype": "string", "kind": "ragged", "decode": {"image": "rgb"}} for name in CAMERAS},
     "action": {"dtype": "float32", "kind": "ragged", "shape": [ACTION_SIZE]},
 }
-OFFSETS = dict.fromkeys(CAMERAS, list(range(1 - HISTORY, 1))) | {"action": list(range(HORIZON))}
+OFFSETS = {name: list(range(1 - HISTORY, 1)) for name in CAMERAS} | {"action": list(range(HORIZON))}
 
 
 def write_datasets(root, names):
@@ -74,7 +74,9 @@ def ours(root, name, seconds):
     state = root / "state" / name
     for duration in (None, seconds):
         with ServerProcess(root, "--state-dir", state) as server:
-            batches = iter(recordfeed.Client(server.url).stream(f"{name}-*", batch_size=BATCH, **options))
+            batches = iter(
+                recordfeed.Client(server.url).stream(f"{name}-*", batch_size=BATCH, **options)
+            )
             assert next(batches)["primary"].shape == (BATCH, HISTORY, 256, 256, 3)
             measured = duration and measure(batches, server.process.pid, duration)
             batches.close()
@@ -84,7 +86,7 @@ def ours(root, name, seconds):
 
 
 def tensorflow(root, name, seconds):
-    """As Octo's loader does it: cut the clips while their JPEGs are encoded, shuffle, and decode."""
+    """As Octo's loader does it: cut clips of encoded JPEGs, shuffle them, and decode."""
     import tensorflow as tf
 
     def clips_of(record):
@@ -136,7 +138,9 @@ def main():
             print(f"recordfeed is {found['long'][0] / peer[0]:.2f} times as fast as tf.data")
     if "short" in found:
         ratio = found["long"][1] / found["short"][1]
-        print(f"A clip of 300 frames' episodes takes {ratio:.2f} times the CPU of one of 30 frames'")
+        print(
+            f"A clip of 300 frames' episodes takes {ratio:.2f} times the CPU of one of 30 frames'"
+        )
     if "many" in found:
         print(f"Ten times the episodes add {found['many'][2] - found['long'][2]:.0f} MiB")
 

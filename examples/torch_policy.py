@@ -3,7 +3,7 @@
     python examples/torch_policy.py DATA
 
 It writes made-up episodes to the folder DATA, unless they are there already. In each, a dot moves
-towards the middle of the picture. From the last two images, the policy predicts the next four moves.
+towards the middle of the picture. From two images, the policy predicts the next four moves.
 
 Kill it and run it again: the weights come out the same, bit for bit.
 """

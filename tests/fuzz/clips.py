@@ -24,7 +24,7 @@ _OPTIONS = {
     "clips": {"offsets": {"i": [-1, 0, 2], "x": [0], "s": 1, "step": 0}},
     "extras": ["record", "frame", "seed"],
     "allow": ["absent_feature"],
-    **{"num_epochs": 1, "on_error": "skip", "max_errors": 1000},
+    "num_epochs": 1, "on_error": "skip", "max_errors": 1000,
 }
 
 
@@ -45,7 +45,9 @@ def one_round(rng):
 
     async def clips_by_record(engine):
         found = [{} for _ in records]
-        with closing(await engine.open_stream(StreamOptions.read(options, engine.limits))) as stream:
+        with closing(
+            await engine.open_stream(StreamOptions.read(options, engine.limits))
+        ) as stream:
             while batches := await stream.next():
                 for body in (batch.body for batch in batches):
                     texts = body["s"].flat_list()

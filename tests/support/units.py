@@ -195,7 +195,9 @@ def epoch_clips(files, options, epoch, source):
             for frame in frames_with_clips(record, places[record], options, epoch, source)
         ]
         key = key_of(f"window {start}", options.get("file_random_seed", 301), epoch, source)
-        units += [clips[feistel(at, len(clips), key) if shuffle else at] for at in range(len(clips))]
+        units += [
+            clips[feistel(at, len(clips), key) if shuffle else at] for at in range(len(clips))
+        ]
     return units
 
 

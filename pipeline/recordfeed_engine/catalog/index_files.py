@@ -76,7 +76,9 @@ class IndexFiles:
         owner = self._owners(file, selector)[bool(faults)]
         values, layouts = lengths.lengths, lengths.layouts
         if layouts:
-            values = np.concatenate([[len(values)], values, layouts.splits, layouts.pairs.view("i8")])
+            values = np.concatenate(
+                [[len(values)], values, layouts.splits, layouts.pairs.view("i8")]
+            )
         flags = _IS_WIDE * (values.itemsize == 8) + _HAS_LAYOUTS * bool(layouts)
         return self._store(self._slot(file, selector), owner, flags, values, faults)
 

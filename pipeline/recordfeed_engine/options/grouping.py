@@ -143,7 +143,8 @@ class ClipOptions(Options):
         description="By output name, which may hold `*`: the frames wanted, counted from this one."
     )
     edges: Annotated[Literal["repeat", "drop"], choice("repeat", "drop")] = Field(
-        "repeat", description="For an offset past either end: `repeat` that frame, or `drop` the clip."
+        "repeat",
+        description="For an offset past either end: `repeat` that frame, or `drop` the clip.",
     )
     stride: _Frames = Field(1, description="Only every n-th frame has a clip.")
     per_record: _Frames | None = Field(

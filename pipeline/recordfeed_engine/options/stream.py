@@ -21,7 +21,12 @@ from recordfeed_engine.options.base import (
     integer,
 )
 from recordfeed_engine.options.features import FeatureOptions, check_names
-from recordfeed_engine.options.grouping import ByLengthOptions, ClipOptions, PackOptions, with_clip_features
+from recordfeed_engine.options.grouping import (
+    ByLengthOptions,
+    ClipOptions,
+    PackOptions,
+    with_clip_features,
+)
 from recordfeed_engine.options.parse_ops import PARSE_OPS, read_parse_op
 from recordfeed_engine.options.sources import (
     MAX_COUNT,
@@ -114,7 +119,9 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
     clips: ClipOptions | None = Field(
         None, description="Deliver each frame of an episode or a video, with its neighbours."
     )
-    extras: _Extras = Field((), description="Outputs to add: `source`, `file`, `record`, `frame`, `seed`.")
+    extras: _Extras = Field(
+        (), description="Outputs to add: `source`, `file`, `record`, `frame`, `seed`."
+    )
     allow: Annotated[tuple[str, ...], _some_of(ALLOW_CODES)] = Field(
         (), description="Codes of refusals to waive, such as `missing_shards`, where that is meant."
     )
@@ -164,7 +171,9 @@ class StreamOptions(FeatureOptions, SourceOptions, MixOptions):
             if getattr(self, name) and getattr(self, other):
                 raise InvalidArgument(f"give only one of {name} and {other}", option=name)
         if "frame" in self.extras and not self.clips:
-            raise InvalidArgument("extras: frame is a clip's own, so it needs clips", option="extras")
+            raise InvalidArgument(
+                "extras: frame is a clip's own, so it needs clips", option="extras"
+            )
         if self.pack and "file" in self.extras:
             message = "extras: file cannot go with pack, whose outputs are numbers; use source"
             raise InvalidArgument(message, option="extras")

@@ -5,7 +5,10 @@ from __future__ import annotations
 from recordfeed_engine.core.native.jit import Ints, Table, kernel
 from recordfeed_engine.order.draw_kernels import draw, split_mix
 from recordfeed_engine.order.global_kernels import part_of, permuted
-from recordfeed_engine.order.reference_kernels import FILE, FIRST, NUMBER, copy_row
+from recordfeed_engine.order.reference_kernels import FILE, FIRST, LENGTH, NUMBER, copy_row
+
+FRAME_BITS = 31  # a clip's LENGTH has its record's frames in so many bits, and its own frame above
+FRAMES_MASK = (1 << FRAME_BITS) - 1
 
 
 @kernel
@@ -21,7 +24,7 @@ def refer_to_clips(
     place: int,
     out: Table,
 ) -> None:
-    """Fill `out` with the clips from `place` on: each is its record, with its frame as FIRST.
+    """Fill `out` with the clips from `place` on, as `clips.py` describes them.
 
     A record has so many clips `available`. `starts` counts those that are taken from the records
     before it, and then from all.
@@ -30,10 +33,11 @@ def refer_to_clips(
         clip = permuted(place + row, starts[-1], shuffle_key) if shuffles else place + row
         record = part_of(starts, clip)
         nth, taken = clip - starts[record], starts[record + 1] - starts[record]
+        copy_row(out, row, records, record)
+        out[row, FIRST] = nth
         if taken < available[record]:
             # Even steps from a random start give every clip the same chance, and none comes twice.
             file_key = split_mix(choice_key, records[record, FILE])
             start = draw(file_key, records[record, NUMBER], available[record])
             nth = (nth * available[record] + start) // taken
-        copy_row(out, row, records, record)
-        out[row, FIRST] = first_frame + nth * stride
+        out[row, LENGTH] |= (first_frame + nth * stride) << FRAME_BITS

@@ -1,6 +1,8 @@
-"""Orders whose units are clips. A clip is a reference to a record, with its own frame as FIRST.
+"""Orders whose units are clips.
 
-Its LENGTH is the number of frames in the record.
+A clip is a reference to its record. Its LENGTH holds both the record's number of frames and the
+clip's own frame. Its FIRST numbers it among the record's clips in that epoch, so just one has 0
+there, and the record's bytes are counted once, as for a record that is cut into pieces.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +42,15 @@ from recordfeed_engine.order.replay import Removal
 from recordfeed_engine.order.windows import Windowed, state_within
 
 _CLIPS_PER_RUN = 4096
+
+
+def own_frames(clips: Table) -> Ints:
+    return clips[:, LENGTH] >> clip_kernels.FRAME_BITS
+
+
+def frame_counts(clips: Table) -> Ints:
+    """Return how many frames each clip's record has."""
+    return clips[:, LENGTH] & clip_kernels.FRAMES_MASK
 
 
 class Spacing(NamedTuple):
@@ -112,7 +123,7 @@ class WindowedClips(Windowed):
 class IndexedPart(NamedTuple):
     file: int
     numbers: range  # of its records in that file
-    index: FileIndex
+    file_index: FileIndex
     frames: FileLengths
 
 

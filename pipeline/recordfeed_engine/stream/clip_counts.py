@@ -14,9 +14,10 @@ from recordfeed_engine.stream.grouping import indexed_parts
 async def count_clips(
     clips: ClipOptions, features: FeatureOptions, choice: Choice, catalog: Catalog
 ) -> tuple[list[int], list[int]]:
-    """Return the chosen records and the clips in each file. What a stream would skip is raised instead.
+    """Return the chosen records and the clips in each file.
 
-    The counts come from the index that the global shuffle uses, so the files are read only once.
+    What a stream would skip is raised instead. The counts come from the index that the global
+    shuffle uses, so the files are read only once.
     """
     source, deadline, compute = choice.source, catalog.deadline(), catalog.resources.compute
     columns = await catalog.columns(features, {None: choice})
@@ -26,7 +27,11 @@ async def count_clips(
     parts = await catalog.parts(choice, deadline)
 
     def count() -> tuple[list[int], list[int]]:
-        records, counts, spacing = [0] * len(source.files), [0] * len(source.files), spacing_of(clips)
+        records, counts, spacing = (
+            [0] * len(source.files),
+            [0] * len(source.files),
+            spacing_of(clips),
+        )
         for file, numbers, _, own in indexed_parts(index, parts):
             frames = own.lengths[numbers.start : numbers.stop].astype(np.int64)
             if len(unreadable := np.flatnonzero(frames == UNREADABLE)):

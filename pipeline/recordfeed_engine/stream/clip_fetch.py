@@ -21,11 +21,11 @@ from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.files.storage.mappings import disk_reads
+from recordfeed_engine.order.clips import frame_counts
 from recordfeed_engine.order.reference_kernels import (
     ADDRESS,
     DAMAGED,
     FILE,
-    LENGTH,
     NUMBER,
     ROW_BYTES,
     SIZE,
@@ -91,7 +91,7 @@ class ClipFetch:
         self._recent = recent
         self._whole_bytes_read = 0
         self._rows: defaultdict[_RecordKey, list[int]] = defaultdict(list)  # of the clips
-        identities = clips[:, [SOURCE, FILE, NUMBER, LENGTH]].tolist()
+        identities = np.column_stack([clips[:, [SOURCE, FILE, NUMBER]], frame_counts(clips)]).tolist()
         for row in np.flatnonzero(clips[:, ADDRESS] != DAMAGED).tolist():
             self._rows[tuple(identities[row])].append(row)
         self._layouts: dict[_RecordKey, _Layout] = {}
@@ -236,7 +236,13 @@ class _PieceFetch(Fetch):
         self._admit(size := int(pieces[:, SIZE].sum()) + count * contents.header_bytes)
         data, bounds = np.empty(size + PADDING, np.uint8), np.empty(count + 1, np.int64)
         clip_kernels.build_records(
-            pieces, self._facts[start:stop], states, contents.features, contents.keys.data, bounds, data
+            pieces,
+            self._facts[start:stop],
+            states,
+            contents.features,
+            contents.keys.data,
+            bounds,
+            data,
         )
         bad = {piece // per_clip: piece for piece in np.flatnonzero(states > MISSING).tolist()}
         return Records(data, bounds), {clip: self._fault(start + at) for clip, at in bad.items()}

@@ -10,10 +10,10 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import FIELD_1, FIELD_2
 from recordfeed_engine.core.native.crc import masked_crc
 from recordfeed_engine.core.native.intrinsics import bytes_at, copy, load32, store8
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from recordfeed_engine.order.clip_kernels import FRAME_BITS, FRAMES_MASK
 from recordfeed_engine.order.reference_kernels import (
     ADDRESS,
     DAMAGED,
-    FIRST,
     LENGTH,
     OFFSET,
     SIZE,
@@ -43,7 +43,7 @@ def find_pieces(
     layout's first `with_frames` features have frames.
     """
     for clip in range(len(clips)):
-        frames = clips[clip, LENGTH]
+        frames, own_frame = clips[clip, LENGTH] & FRAMES_MASK, clips[clip, LENGTH] >> FRAME_BITS
         for nth in range(len(wanted)):
             piece, feature = clip * len(wanted) + nth, wanted[nth, FEATURE]
             copy_row(pieces, piece, clips, clip)
@@ -51,7 +51,7 @@ def find_pieces(
                 pieces[piece, ADDRESS], pieces[piece, SIZE] = DAMAGED, 0
                 continue
             head = min(feature, with_frames) * (frames + 1) + 2 * max(feature - with_frames, 0)
-            frame = min(max(clips[clip, FIRST] + wanted[nth, FRAME_OFFSET], 0), frames - 1)
+            frame = min(max(own_frame + wanted[nth, FRAME_OFFSET], 0), frames - 1)
             frame = frame if feature < with_frames else 0
             pairs = bytes_at(layouts[clip] + PAIR_BYTES * head, PAIR_BYTES * (frame + 2))
             start, last = load32(pairs, PAIR_BYTES * frame), PAIR_BYTES * (frame + 1)

@@ -19,8 +19,7 @@ from recordfeed_engine.core.native.jit import Table
 from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.tensors.types import Features, Padded
 from recordfeed_engine.options.grouping import ClipOptions
-from recordfeed_engine.order.clips import Spacing
-from recordfeed_engine.order.reference_kernels import FIRST, LENGTH
+from recordfeed_engine.order.clips import Spacing, frame_counts, own_frames
 from recordfeed_engine.stream.clip_kernels import MOST_HEADER_BYTES
 
 PAD_SUFFIX = "_is_pad"
@@ -47,7 +46,9 @@ class ClipContents:
             if column.name not in self._offsets
             for key in (*column.keys, *column.row_lengths, *column.shape_keys)
         }
-        parsed = {each.name: _of_clip(each, self._offsets[each.name], taken) for each in self._framed}
+        parsed = {
+            each.name: _of_clip(each, self._offsets[each.name], taken) for each in self._framed
+        }
         self.parser = ExampleParser([parsed.get(column.name, column) for column in columns])
         self.pad_names = [
             name + PAD_SUFFIX for name, own in self._offsets.items() if isinstance(own, tuple)
@@ -84,9 +85,9 @@ class ClipContents:
                 outputs[name] = padded.values.reshape(shape)
             if isinstance(offsets, tuple):
                 assert isinstance(own, Padded)
-                frames = clips[:, FIRST, None] + np.array(offsets)
+                frames = own_frames(clips)[:, None] + np.array(offsets)
                 is_lacking = own.lengths[:, None] == 0  # its source's `keys` say that it has none
-                is_beyond = (frames < 0) | (frames >= clips[:, LENGTH, None])
+                is_beyond = (frames < 0) | (frames >= frame_counts(clips)[:, None])
                 outputs[column.name + PAD_SUFFIX] = is_beyond | is_lacking
                 names.insert(names.index(column.name) + 1, column.name + PAD_SUFFIX)
         return Features(outputs, parsed.slabs, tuple(names))
@@ -101,7 +102,9 @@ def _refusal(name: str, problem: str) -> InvalidArgument:
     return InvalidArgument(message, option="clips", feature=name)
 
 
-def _offsets_by_output(given: Mapping[str, Offsets], columns: Iterable[Column]) -> dict[str, Offsets]:
+def _offsets_by_output(
+    given: Mapping[str, Offsets], columns: Iterable[Column]
+) -> dict[str, Offsets]:
     """An output's own name comes before any pattern that matches it."""
     outputs, found = dict.fromkeys(column.name for column in columns), dict[str, Offsets]()
     for pattern, offsets in given.items():
@@ -120,7 +123,10 @@ def _of_clip(column: Column, offsets: Offsets, taken: _Taken) -> Column:
     _check_has_frames(column, offsets)
 
     def key_in_clip(key: bytes, width: int) -> bytes:
-        wanted = StoredFeature(column.is_list, key, 1 if column.is_list else width), _listed(offsets)
+        wanted = (
+            StoredFeature(column.is_list, key, 1 if column.is_list else width),
+            _listed(offsets),
+        )
         # Two outputs may take different frames of one stored feature, so each needs its own key.
         while taken.setdefault((column.is_list, key), wanted) != wanted:
             key += b"'"

@@ -9,8 +9,9 @@ from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.tensors.types import Feature, Strings, splits_of
 from recordfeed_engine.options.sources import MOST_SOURCES
 from recordfeed_engine.options.stream import StreamOptions
+from recordfeed_engine.order.clips import own_frames
 from recordfeed_engine.order.draws import Draws
-from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, SOURCE
+from recordfeed_engine.order.reference_kernels import EPOCH, FILE, NUMBER, SOURCE
 from recordfeed_engine.stream import extras_kernels
 from recordfeed_engine.stream.inputs import SourcePlan
 
@@ -43,7 +44,7 @@ class Extras:
             seeds,
         )
         if self._has_clips:
-            extras_kernels.clip_seeds(references[:, FIRST].copy(), seeds)
+            extras_kernels.clip_seeds(own_frames(references), seeds)
         return seeds
 
     def outputs(self, references: Table) -> dict[str, Feature]:
@@ -55,7 +56,7 @@ class Extras:
         if name == "_record":
             return references[:, NUMBER].copy()
         if name == "_frame":
-            return references[:, FIRST].copy()
+            return own_frames(references)
         if name == "_seed":
             return self.seeds(references)
         files, bounds = self._files(references), self._paths.bounds

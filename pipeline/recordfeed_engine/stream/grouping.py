@@ -42,7 +42,9 @@ def grouped(
     return Windows(order, pack.window, arrangement, pack.too_long, draws, refusal)
 
 
-def clipped(order: Order, options: StreamOptions, number: int, plan: SourcePlan, draws: Draws) -> Order:
+def clipped(
+    order: Order, options: StreamOptions, number: int, plan: SourcePlan, draws: Draws
+) -> Order:
     """`number` is the source's place in its mix."""
     assert options.clips is not None
     spacing = spacing_of(options.clips)

@@ -65,7 +65,9 @@ def test_one_source(tmp_path, monkeypatch, shuffle, choice, seed):
         options |= {"num_shards": 2, "shard_index": 0}
     expected = reference.source_units(files, options)
     assert expected
-    with_engine(tmp_path, lambda engine: shared.check_every_resume(engine, options, expected, chance))
+    with_engine(
+        tmp_path, lambda engine: shared.check_every_resume(engine, options, expected, chance)
+    )
 
 
 @pytest.mark.parametrize("on_exhausted", ["stop", "continue"])
@@ -79,7 +81,9 @@ def test_a_mix_counts_clips(tmp_path, on_exhausted):
         supplies[name] = reference.source_units(files, options | sources[name], name)
     expected, _ = reference.mixed(supplies, weights, on_exhausted)
     options["sources"] = sources
-    with_engine(tmp_path, lambda engine: shared.check_every_resume(engine, options, expected, chance))
+    with_engine(
+        tmp_path, lambda engine: shared.check_every_resume(engine, options, expected, chance)
+    )
 
 
 @pytest.mark.usefixtures("frequent_checkpoints")
@@ -119,7 +123,9 @@ def test_damage_and_repair_between_runs_lose_and_repeat_no_sound_clip(
             for _ in range(chance.randint(1, 2)):
                 damage_or_repair([clip[0] for clip in delivered[-4:]])
             own = options | {"cursor": end["cursor"], "max_batches": chance.randint(1, 2)}
-            steps, end = await shared.run_job(engine, own, chance.randint(1, 3), chance.randint(1, 2))
+            steps, end = await shared.run_job(
+                engine, own, chance.randint(1, 3), chance.randint(1, 2)
+            )
             delivered += shared.all_units(steps)
         assert not Counter(delivered) - Counter(whole), "something came twice"
         assert ever_damaged and {clip[0] for clip in set(whole) - set(delivered)} <= ever_damaged

@@ -10,12 +10,14 @@ from PIL import Image
 import recordfeed
 from benchmarks.slow_store import SlowStore
 from recordfeed_engine.core.errors import DataLoss
+from recordfeed_engine.core.limits import MIB, Limits
 from recordfeed_engine.options.stream import StreamOptions
 from tests.support.engine import with_engine
 from tests.support.http import Server
 from tests.support.order import split_mix
 from tests.support.pictures import saved
 from tests.support.records import entry, example, field, flip_bit, varint, write_records
+from tests.support.tokenizers import write_tokenizer
 
 SHUFFLES = [False, True, "global"]
 ACTION = {"dtype": "float32", "kind": "ragged", "shape": [2]}
@@ -54,7 +56,9 @@ def all_clips(lengths):
 
 
 def stream_of(client, folder, **options):
-    return client.stream(folder.name, **ONE_EPOCH | {"features": FEATURES, "clips": CLIPS} | options)
+    return client.stream(
+        folder.name, **ONE_EPOCH | {"features": FEATURES, "clips": CLIPS} | options
+    )
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
@@ -79,7 +83,9 @@ def test_real_robot_episodes_give_what_indexing_them_gives(real_server, shuffle)
             expected = whole[name].values[splits[record, None] + wanted.clip(0, last)]
             if isinstance(own, list):
                 assert (batch[f"{name}_is_pad"] == ((wanted < 0) | (wanted > last))).all()
-            np.testing.assert_array_equal(batch[name], expected if own else expected[:, 0], strict=True)
+            np.testing.assert_array_equal(
+                batch[name], expected if own else expected[:, 0], strict=True
+            )
     assert batch["steps/observation/image_0"].ndim == 5
     assert sorted(seen) == list(range(splits[-1])) and (seen == sorted(seen)) == (not shuffle)
 
@@ -193,7 +199,10 @@ def test_ranks_get_padded_and_empty_slices(client, folder):
         ({"clips": None}, "frame is a clip's own"),
         ({"features": FEATURES | {"action_is_pad": "int64"}}, "collides with .*'action_is_pad'"),
         ({"features": FEATURES | {"note": ACTION | {"key": "absent"}}}, "'absent'"),
-        ({"features": FEATURES | {"action": ACTION | {"shape": []}}}, "'note' has 3 frames, but 'ac"),
+        (
+            {"features": FEATURES | {"action": ACTION | {"shape": []}}},
+            "'note' has 3 frames, but 'ac",
+        ),
         ({"features": FEATURES | {"action": ACTION | {"shape": [4]}}}, "do not fill frames of 4"),
         ({"features": FEATURES | {"action": ACTION | {"dtype": "int64"}}}, "'action' .*float32"),
         ({"clips": CLIPS | {"edges": "drop"}, "num_epochs": 0}, "endless stream needs clips"),
@@ -242,6 +251,39 @@ def test_a_globally_shuffled_clip_reads_only_its_own_frames(tmp_path):
     write_records(tmp_path / "a", [episode(n, 300, padding=1000) for n in range(4)])
     options = {"shuffle": "global", "batch_size": 10, "max_batches": 1}
     assert 10_000 < with_engine(tmp_path, lambda engine: bytes_read_for(engine, **options)) < 12_000
+
+
+def test_one_clip_of_each_compressed_episode_does_not_fill_the_memory(tmp_path):
+    """Each clip keeps its whole episode in memory, so the order must not run far ahead."""
+    write_records(tmp_path / "a", [episode(n, 10, padding=100_000) for n in range(8)], "GZIP")
+    options = {"clips": CLIPS | {"per_record": 1, "window": 4, "edges": "drop"}, "batch_size": 4}
+    options |= {"file_buffer_size": 4, "num_epochs": 80}
+    limits = Limits(memory_limit=128 * MIB)
+    read = with_engine(tmp_path, lambda engine: bytes_read_for(engine, **options), limits=limits)
+    assert read > 80 * (tmp_path / "a").stat().st_size / 2
+
+
+def test_a_cursor_resumes_under_other_offsets_unless_they_change_the_clips(client, folder):
+    write_records(folder / "a", [episode(0, 9), episode(1, 5)])
+    options = {"shuffle": "global", "batch_size": 7}
+    first, second = stream_of(client, folder, **options)
+    other = {"offsets": {"action": [5]}}
+    [rest] = stream_of(client, folder, cursor=first.cursor, clips=other, **options)
+    assert (rest["_frame"] == second["_frame"]).all() and (rest["id"] == second["id"]).all()
+    for change in ({"edges": "drop"}, {"stride": 2}, {"per_record": 3}):
+        with pytest.raises(recordfeed.Error, match=r"conflict.*clips"):
+            list(stream_of(client, folder, cursor=first.cursor, clips=CLIPS | change, **options))
+
+
+def test_an_instruction_at_each_step_is_tokenized(client, folder):
+    write_records(folder / "a", [example(say=[b"1", b"2 1", b""])])
+    model = {"type": "WordLevel", "vocab": {"<unk>": 0, "1": 1, "2": 2}, "unk_token": "<unk>"}
+    write_tokenizer(folder / "tokenizer.json", [], model=model)
+    decode = {"tokenizer": f"{folder.name}/tokenizer.json"}
+    features = {"say": {"dtype": "string", "kind": "padded", "decode": decode}}
+    options = {"features": features, "clips": {"offsets": {"say": 0}}, "shuffle": False}
+    [batch] = client.stream(f"{folder.name}/a", num_epochs=1, **options)
+    assert batch["say"].values.tolist() == [[1, 0], [2, 1], [0, 0]]
 
 
 def test_a_stored_index_has_the_frames_and_their_checksums(tmp_path):
