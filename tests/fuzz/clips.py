@@ -24,7 +24,9 @@ _OPTIONS = {
     "clips": {"offsets": {"i": [-1, 0, 2], "x": [0], "s": 1, "step": 0}},
     "extras": ["record", "frame", "seed"],
     "allow": ["absent_feature"],
-    "num_epochs": 1, "on_error": "skip", "max_errors": 1000,
+    "num_epochs": 1,
+    "on_error": "skip",
+    "max_errors": 1000,
 }
 
 

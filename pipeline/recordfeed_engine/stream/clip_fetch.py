@@ -91,7 +91,9 @@ class ClipFetch:
         self._recent = recent
         self._whole_bytes_read = 0
         self._rows: defaultdict[_RecordKey, list[int]] = defaultdict(list)  # of the clips
-        identities = np.column_stack([clips[:, [SOURCE, FILE, NUMBER]], frame_counts(clips)]).tolist()
+        identities = np.column_stack(
+            [clips[:, [SOURCE, FILE, NUMBER]], frame_counts(clips)]
+        ).tolist()
         for row in np.flatnonzero(clips[:, ADDRESS] != DAMAGED).tolist():
             self._rows[tuple(identities[row])].append(row)
         self._layouts: dict[_RecordKey, _Layout] = {}
