@@ -9,7 +9,7 @@ from collections import Counter
 import psutil
 
 from recordfeed_engine.core.native.jit import BOUNDS_CHECKED
-from tests.fuzz import conditions, examples, framing, images, snapshots, streams, writing
+from tests.fuzz import clips, conditions, examples, framing, images, snapshots, streams, writing
 from tests.fuzz.coverage import unfuzzed_kernels
 
 TARGETS = {
@@ -18,6 +18,7 @@ TARGETS = {
     "images": images.one_round,
     "conditions": conditions.one_round,
     "streams": streams.one_round,
+    "clips": clips.one_round,
     "snapshots": snapshots.one_round,
     "writing": writing.one_round,
 }

@@ -42,6 +42,7 @@ _CONTENTS = [
         "pack": {"length": {"tokens": 9, "labels": 20}, "method": "best_fit", "too_long": "skip"},
     },
     {"features": _PACKED, "batch_by_length": {"by": "tokens", "max_tokens": 64}},
+    {"clips": {"offsets": {"tokens": [-1, 0, 3], "steps": 0}, "per_record": 5}, "extras": ["seed"]},
 ]
 _ORDERS = [
     {"shuffle": False},

@@ -333,3 +333,18 @@ def test_a_bucket_gives_the_same_clips(tmp_path):
             options = ONE_EPOCH | {"features": FEATURES, "clips": CLIPS, "shuffle": shuffle}
             [batch] = recordfeed.Client(server.url).stream("a", **options)
             assert sorted(check_clips(batch, [9] * 3)) == all_clips([9] * 3)
+
+
+def test_gzip_is_shuffled_globally_from_the_data_cache_even_if_a_copy_rots(tmp_path):
+    episodes = [episode(n, 9, padding=20_000) for n in range(3)]
+    path = write_records(tmp_path / "root/a", episodes, "GZIP")
+    options = ONE_EPOCH | {"features": FEATURES, "clips": CLIPS, "shuffle": "global"}
+    with Server(path.parent, "--data-cache", tmp_path / "cache") as server:
+        client = recordfeed.Client(server.url)
+        [batch] = client.stream("a", **options)
+        files = (each for each in (tmp_path / "cache").rglob("*") if each.is_file())
+        copy = max(files, key=lambda each: each.stat().st_size)
+        flip_bit(copy, copy.read_bytes().index(b"<1.7>") + 500)
+        [again] = client.stream("a", **options)
+    assert sorted(check_clips(batch, [9] * 3)) == all_clips([9] * 3)
+    assert check_clips(again, [9] * 3) == check_clips(batch, [9] * 3)
