@@ -31,6 +31,7 @@ assert len(fuzz(3000, targets=["conditions"])["conditions"]) == 3
 for tally in fuzz(300, targets=["streams", "snapshots"]).values():
     assert len(tally) > 1 and tally["delivered"] > 100, tally
 fuzz(200, targets=["writing"])
+assert fuzz(1000, targets=["clips"])["clips"]["delivered"] > 100
 assert not unfuzzed_kernels(), f"fuzz these, or list them in coverage.py: {unfuzzed_kernels()}"
 """
 REFERENCES = """
