@@ -15,8 +15,11 @@ _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
-    """By default each such buffer goes back to the kernel, which must then zero the next one,
-    and each thread keeps a heap of its own that no other can reuse."""
+    """Make malloc reuse freed buffers, from one heap for all threads.
+
+    By default each large buffer goes back to the system, which must then zero the next one, and
+    each thread has a heap of its own that no other can reuse.
+    """
     if _libc:
         _libc.mallopt(_MMAP_THRESHOLD, 32 * MIB)
         _libc.mallopt(_TRIM_THRESHOLD, GIB)
@@ -29,7 +32,7 @@ def trim_heap() -> None:
 
 
 async def return_freed_memory(engine: Engine) -> None:
-    """Gives it back after all, whenever the streams have come to need much less than they did."""
+    """Give freed memory back to the system whenever the streams need much less than before."""
     budget = engine.resources.budget
     while _libc:
         await anyio.sleep(_TRIM_EVERY_SECONDS)

@@ -27,7 +27,7 @@ MOST_SENDING_THREADS = 64
 
 
 def slices_of(pieces: list[Piece]) -> Iterator[bytes]:
-    """For a way out that copies what it is given, so that it never holds much."""
+    """Cut the pieces into equal slices, so that a transport which copies never holds much."""
     gathered = bytearray()
     for whole in pieces:
         piece = memoryview(whole)
@@ -76,7 +76,7 @@ class Outlet:
         return self._closing or self._transport.is_closing()
 
     def let_go(self) -> None:
-        """Once the connection is lost, or has passed to another protocol."""
+        """Release our socket, once the connection is lost or has passed to another protocol."""
         if self._socket and self._held_back is not None:
             with suppress(OSError):  # this wakes the `send`, which alone may close it
                 self._socket.shutdown(socket.SHUT_RDWR)

@@ -63,15 +63,18 @@ def require_primary(connection: HTTPConnection) -> None:
 
 
 async def on_thread(connection: HTTPConnection, work: Callable[[], Result]) -> Result:
-    """A request's own work, which must not take the streams' threads. Large requests take turns
-    on one thread, since they need the GIL, and every other client would wait behind each."""
+    """Run a request's own work, on other threads than the streams'.
+
+    Large requests take turns on one thread. They hold the GIL, so several at once would make every
+    other client wait.
+    """
     state = connection.app.state
     turns = state.large_requests if _IS_LARGE in connection.scope else state.small_requests
     return await anyio.to_thread.run_sync(work, limiter=turns)
 
 
 async def json_from(connection: HTTPConnection, text: bytes | mmap, size: int) -> Any:
-    """The value that the first `size` bytes spell."""
+    """Parse the first `size` bytes as JSON, charging the request for the memory it takes."""
     limits, memory = engine_of(connection).limits, memory_of(connection)
     if size <= _SMALL_BODY:
         return parse_json(text[:size], limits)
@@ -90,7 +93,7 @@ async def json_from(connection: HTTPConnection, text: bytes | mmap, size: int) -
 
 
 async def read_json(request: Request) -> Any:
-    """Whatever the content type says, so that a plain `curl -d` works."""
+    """Parse the body as JSON whatever its content type, so that a plain `curl -d` works."""
     limits = engine_of(request).limits
     declared = int(request.headers.get("content-length", 0))
     limits.check("max_body_bytes", declared, "bytes in the request's body")
@@ -130,7 +133,7 @@ def context_of(connection: HTTPConnection) -> Context:
 
 
 async def validated(model: type[Model], given: Any, connection: HTTPConnection) -> Model:
-    """On a thread, since options may declare large tensors."""
+    """Check the options on a thread, since they may declare large tensors."""
     options = await on_thread(connection, lambda: model.read(given, context_of(connection)))
     if cost := connection.scope.get(_COST):
         memory_of(connection).claim("body", cost.value)  # a stream keeps this much for long
@@ -138,7 +141,7 @@ async def validated(model: type[Model], given: Any, connection: HTTPConnection) 
 
 
 async def read_options(model: type[Model], request: Request) -> Model:
-    """From the query string and, in a POST, from the body as well."""
+    """Read the options from the query string and, in a POST, from the body as well."""
     given: Any = read_query(request)
     if request.method == "POST":
         body = await read_json(request)
@@ -162,7 +165,7 @@ async def watched(work: Awaitable[Result], watch: Callable[[], Awaitable[NoRetur
 
 
 async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
-    """Starlette lets a handler run on after its client has gone; this does not."""
+    """Await the work, but cancel it if the client leaves. Starlette would let it run on."""
 
     async def disconnect() -> NoReturn:
         while (await request.receive())["type"] != "http.disconnect":

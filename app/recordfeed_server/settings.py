@@ -70,7 +70,7 @@ class Settings(BaseSettings, Limits):
             self.model_fields_set.remove("memory_limit")  # each node of a cluster finds its own
 
     def state_folder(self) -> Path | None:
-        """None if the default one would lie under ROOT."""
+        """Where snapshots are kept. None if the default folder would lie under ROOT."""
         if self.state_dir:
             return Path(os.path.abspath(os.path.expanduser(self.state_dir)))
         root = self.root.rstrip("/") if "://" in self.root else os.path.realpath(self.root)
@@ -80,7 +80,7 @@ class Settings(BaseSettings, Limits):
         return None if folder.is_relative_to(root) else folder
 
     def index_folder(self) -> Path | None:
-        """By default one for all ROOTs, since an index belongs to its file, however it is found."""
+        """Where indexes are kept. By default all ROOTs share it, since they may share files."""
         state = self.state_folder()
         return state and (state if self.state_dir else state.parent) / "index"
 

@@ -30,7 +30,7 @@ class Finished(NamedTuple):
 
 
 class Links:
-    """Those of one client, so that closing it closes them all."""
+    """The open links of one client, so that closing the client closes them all."""
 
     def __init__(self, servers: Servers) -> None:
         self.servers = servers

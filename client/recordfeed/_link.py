@@ -1,4 +1,7 @@
-"""Does a plan's steps with blocking calls, over one connection at a time."""
+"""Carries out a plan's steps with blocking calls, over one connection at a time.
+
+A plan is a generator from `_core` that yields the I/O that it needs, and does none itself.
+"""
 
 import http.client
 import io

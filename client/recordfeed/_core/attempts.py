@@ -28,7 +28,7 @@ _HEADERS = {
 
 
 class Attempts:
-    """Those at one call or one pass, which move on to the next server whenever one fails."""
+    """The attempts at one call or one pass. Each failure moves on to the next server."""
 
     def __init__(self, servers: Servers, first: int = 0, fail_over: bool = True) -> None:
         self._servers = servers
@@ -101,7 +101,8 @@ class Attempts:
     def recover(self, failure: OSError | Error) -> Plan[bool]:
         """Pause before the next attempt, or give False if the caller should raise the failure.
 
-        Raised from here, where it is a variable, it would be in a cycle with the request's body.
+        The caller raises it because, raised from this frame, the failure would be in a reference
+        cycle with the request's body.
         """
         self.in_doubt = True
         asked_pause, self._retry_after = min(self._retry_after, _LONGEST_RETRY_AFTER), 0

@@ -45,7 +45,7 @@ class Leases:
         self.warnings += [warning for warning in warnings if warning not in self.warnings]
 
     def grant(self, holder: Hashable, now: float, seconds: float, again: bool) -> Batch | None:
-        """With `again` the holder's own batch, if it has one; else the first that is free."""
+        """Lease the first free batch or, with `again`, the one that the holder already has."""
         leases = self._by_index.values()
         lease = next((each for each in leases if each.holder == holder), None) if again else None
         if lease is None:
@@ -57,7 +57,7 @@ class Leases:
         return Batch(lease.batch.fields | lease.news, lease.batch.body)
 
     def news_for(self, holder: Hashable) -> dict[str, Any]:
-        """The warnings that it has not had yet, as a message's fields."""
+        """The warnings that this holder has not had yet, as a message's fields."""
         told = self._warnings_told
         if not (untold := self.warnings[told.get(holder, 0) :]):
             return {}
@@ -90,7 +90,7 @@ class Leases:
         return sum(lease.is_held(now) for lease in self._by_index.values())
 
     def cursor(self) -> str | None:
-        """Before the first batch that is not delivered."""
+        """The cursor just before the first batch that is not yet delivered, if there is one."""
         return next((lease.cursor_before for lease in self._by_index.values()), None)
 
     def close(self) -> None:

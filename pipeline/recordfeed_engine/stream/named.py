@@ -91,7 +91,7 @@ class NamedStream:
                 await self._changed.wait()
 
     def acknowledge(self, index: int) -> None:
-        """Late or repeated is fine: whoever says so has had the batch."""
+        """Count the batch as delivered. This may come late, or more than once."""
         self.last_used = monotonic()
         self._leases.settle(index)
         self._changed.notify()
@@ -100,7 +100,7 @@ class NamedStream:
         return index < self._next_index and not self._leases.is_new(index)
 
     def release(self, holder: Hashable) -> None:
-        """What it has not acknowledged is free for others at once."""
+        """Free the batches that this holder has not acknowledged, so that others can take them."""
         self._leases.release(holder)
         self._changed.notify()
 
@@ -120,13 +120,13 @@ class NamedStream:
             )
 
     def revive(self) -> None:
-        """Whatever failed is tried once more."""
+        """Forget any failure, so that the next request tries again from the cursor."""
         self.last_used = monotonic()
         if not self._closed:
             self._setback = self._failure = None
 
     def end_fields(self, holder: Hashable) -> dict[str, Any]:
-        """For a holder that `take` has given None."""
+        """The fields of the `end` message, for a holder to which `take` has returned None."""
         assert self._end is not None
         return self._end | self._leases.news_for(holder)
 
@@ -161,7 +161,7 @@ class NamedStream:
             raise error.copy()
 
     async def _fetch(self) -> None:
-        """A task of its own, so that no caller's disconnect can lose what was fetched."""
+        """Runs as a task of its own, so that no caller's disconnect can lose what was fetched."""
         try:
             stream = self._stream = self._stream or await self._reopen()
             batches = await stream.next()

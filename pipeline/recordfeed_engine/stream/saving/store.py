@@ -37,19 +37,19 @@ _FAILURES_KEPT = 256
 
 
 class _HeldFiles(LocalStorage):
-    """Keeps files open for as long as it is in use, so that deleting them harms no stream."""
+    """Reads through descriptors that stay open, so that deleting the files harms no stream."""
 
     _held: dict[str, int] | None = None
 
     def hold(self, paths: list[str]) -> None:
         held = {}
         for path in paths:
-            held[path] = self._open(path, os.O_RDONLY | os.O_NONBLOCK)
+            held[path] = os.open(self._location(path), os.O_RDONLY | os.O_NONBLOCK)
             weakref.finalize(self, os.close, held[path])
         self._held = held
 
-    def _open(self, path: str, flags: int) -> int:
-        return super()._open(path, flags) if self._held is None else os.dup(self._held[path])
+    def _location(self, path: str) -> str:
+        return super()._location(path) if self._held is None else f"/dev/fd/{self._held[path]}"
 
 
 @dataclass
