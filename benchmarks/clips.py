@@ -3,7 +3,7 @@
     python -m benchmarks.clips [lengths] [memory] [tensorflow]     # all three by default
 
 Each frame has two JPEG cameras and an action. A clip has a history of 2 from each camera, and 16
-actions. It needs scikit-image, 3 GB of disk and, for tf.data, about 10 GB of memory.
+actions. It needs 3 GB of disk and, for tf.data, about 6 GB of memory.
 """
 
 import argparse
@@ -20,12 +20,11 @@ import psutil
 from PIL import Image
 
 import recordfeed
-from benchmarks.photos import photos
 from benchmarks.server import ServerProcess
 
 CAMERAS = {"primary": 256, "wrist": 128}  # pixels a side, as Octo has them
 HISTORY, HORIZON, ACTION_SIZE = 2, 16, 7
-BATCH, BUFFER_FRAMES = 256, 100_000
+BATCH, BUFFER_FRAMES, VIEWS = 256, 100_000, 40
 DATASETS = {"short": (300, 30), "long": (30, 300), "many": (300, 300)}  # episodes, and frames
 FEATURES = {
     **{name: {"dtype": "string", "kind": "ragged", "decode": {"image": "rgb"}} for name in CAMERAS},
@@ -34,18 +33,26 @@ FEATURES = {
 OFFSETS = {name: list(range(1 - HISTORY, 1)) for name in CAMERAS} | {"action": list(range(HORIZON))}
 
 
-def write_datasets(root, names):
-    def jpeg(photo, side):
-        Image.open(io.BytesIO(photo)).resize((side, side)).save(out := io.BytesIO(), "JPEG")
-        return out.getvalue()
+def jpeg(random, side):
+    """Noise at several scales, which compresses about as a photograph does."""
+    pixels = np.full((side, side, 3), 128.0)
+    for cells in (4, 16, 64, side):
+        noise = Image.fromarray(random.integers(256, size=(cells, cells, 3), dtype=np.uint8))
+        pixels += (np.asarray(noise.resize((side, side))) - 128.0) / cells**0.5
+    Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+        out := io.BytesIO(), "JPEG", quality=90
+    )
+    return out.getvalue()
 
-    sources, random = list(photos(40)), np.random.default_rng(0)
-    views = {name: [jpeg(photo, side) for photo in sources] for name, side in CAMERAS.items()}
+
+def write_datasets(root, names):
+    random = np.random.default_rng(0)
+    views = {name: [jpeg(random, side) for _ in range(VIEWS)] for name, side in CAMERAS.items()}
     for name in names:
         episodes, frames = DATASETS[name]
         with recordfeed.Writer(root / name) as writer:
             for _ in range(episodes):
-                shown = random.integers(len(sources), size=frames)
+                shown = random.integers(VIEWS, size=frames)
                 cameras = {camera: [own[at] for at in shown] for camera, own in views.items()}
                 writer.write(cameras | {"action": random.random((frames, ACTION_SIZE), np.float32)})
 

@@ -19,6 +19,7 @@ from PIL import Image
 from recordfeed_server.sample_data import write_sample
 from tests.pipeline.catalog.test_partial_tfds import write_dataset
 from tests.support.http import Server
+from tests.support.pictures import saved
 from tests.support.records import example, flip_bit, frame, write_ids, write_records
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -360,6 +361,29 @@ def test_packed_rows_are_coloured_by_segment(page, server, folder, capsys):
     printed, batch = run_snippets(page, capsys)
     assert values_in(batch, "segment_ids")[1].tolist() == [1, 2, 2, 2, 3, 3, 3, 3, 0, 0]
     assert printed == f"{values_in(batch, 'tokens')}\n"
+
+
+def test_clips_show_each_of_their_frames(page, server, folder, capsys):
+    frames = [saved(Image.new("RGB", (4, 4), (red, 0, 0))) for red in (10, 20, 30)]
+    steps = [{"camera": [[each] for each in frames[:n]], "move": [[1, 2]] * n} for n in (3, 2)]
+    write_records(folder / "data", [example({"id": [7]}, own) for own in steps])
+    visit(page, server, pattern=folder.name, order="stored", crop="center", side=4)
+    page.get_by_label("Clips of").select_option("camera")
+    enter(page, "Frames after", "1")
+    shown = output(page, "camera", "uint8 [5, 3, 4, 4, 3]").locator("canvas")
+    reds = "(all) => all.map((e) => e.getContext('2d').getImageData(0, 0, 1, 1).data[0])"
+    assert shown.evaluate_all(reds) == [10, 10, 20, 10, 20, 30, 20, 30, 30]
+    output(page, "move", "int64 [5, 3, 2]")
+    output(page, "id", "int64 [5]")
+    assert values_in(run_snippets(page, capsys)[1], "move_is_pad")[0].tolist() == [1, 0, 0]
+
+
+def test_clips_of_real_robot_episodes(page, real_server):
+    visit(page, real_server, tfds="octo-bridge-tfds/bridge_dataset/1.0.0", batch=2)
+    page.get_by_label("Clips of").select_option("steps/action")
+    output(page, "steps/action", "float32 [2, 2, 7]")
+    output(page, "steps/language_instruction", "string [2, 2]")
+    output(page, "episode_metadata/file_path", "string [2]")
 
 
 def test_large_data_is_counted_and_previewed_only_on_request(page, server, folder):

@@ -56,19 +56,24 @@ function canvasOf({ shape, values, isMask }, start) {
   return canvas;
 }
 
-/** Of a record with several frames, the first. */
-function pictures(output, captionOf) {
-  function figure(row) {
-    const [start, stop] = output.range(row);
+/** Of a clip, a line with all of its frames. Of a record with several frames, the first. */
+function pictures(output, captionOf, isClip) {
+  function figure(row, frame = 0) {
+    const [first, stop] = output.range(row);
+    const start = first + frame * output.shape.slice(-3).reduce((product, size) => product * size);
     if (start === stop) return el("figure.quiet", "none");
     const [height, width] = output.shape.slice(-3);
     const onclick = () => zoom(canvasOf(output, start), `Row ${row}, ${width} × ${height}`);
     const button = el("button.thumbnail", { onclick, ariaLabel: `Picture in row ${row}` }, canvasOf(output, start));
     return el("figure", button, captionOf(row) && el("figcaption.quiet", visible(captionOf(row))));
   }
+  if (isClip) {
+    const line = (row) => el("div.pictures", Array.from({ length: output.shape[1] }, (_, frame) => figure(row, frame)));
+    return el("div.rows", firstRows(output, MOST_ROWS).map(line), rowsLeft(output, MOST_ROWS));
+  }
   return el(
     "div.pictures",
-    firstRows(output, MOST_PICTURES).map(figure),
+    firstRows(output, MOST_PICTURES).map((row) => figure(row)),
     rowsLeft(output, MOST_PICTURES),
     output.shape.length > 4 && el("span.quiet", "each record's first frame"),
   );
@@ -115,9 +120,10 @@ export function outputViews(outputs, features, pack) {
   const label = outputs.find(({ name, shape }) => shape.length === 1 && featureOf.get(name)?.classNames?.length);
   const captionOf = (row) => label && featureOf.get(label.name).classNames[label.values[row]];
   const isDecoded = ({ name, dtype }) => dtype !== "string" && Boolean(featureOf.get(name)?.isImage);
+  const isClip = (output) => outputs.some(({ name }) => name === `${output.name}_is_pad`);
   function contents(output) {
     if (pack && output.name === pack) return packedRows(output, outputs.find(({ name }) => name === "segment_ids").values);
-    if (isDecoded(output)) return pictures({ ...output, isMask: featureOf.get(output.name).isMask }, captionOf);
+    if (isDecoded(output)) return pictures({ ...output, isMask: featureOf.get(output.name).isMask }, captionOf, isClip(output));
     return plainRows(output, featureOf.get(output.name)?.classNames);
   }
   const picturesFirst = outputs.toSorted((a, b) => isDecoded(b) - isDecoded(a));

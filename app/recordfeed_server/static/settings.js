@@ -13,6 +13,14 @@ const isTokens = ({ spec, section, max_len }) =>
 const isText = ({ spec, section, samples }) =>
   section === "features" && spec?.dtype === "string" && !spec.decode && !spec.row_lengths && typeof samples[0] === "string";
 
+/** The fewest and the most frames that a feature has in a sampled record, if it can give clips. */
+function framesOf({ spec, section, min_len, max_len, min_steps, max_steps }) {
+  if (!spec || spec.row_lengths) return undefined;
+  if (section !== "features") return spec.kind === "dense" && max_steps > 1 ? `${min_steps}-${max_steps}` : undefined;
+  const width = (spec.shape ?? []).reduce((product, size) => product * size, 1);
+  return spec.kind === "ragged" && max_len > width ? `${min_len / width}-${max_len / width}` : undefined;
+}
+
 const choicesOf = (features) => features.map(({ output }) => [output, output]);
 
 /**
@@ -23,6 +31,7 @@ export function settingsFor({ features, fitting, schema, batched }) {
   const hasImages = features.some(({ isImage, spec }) => isImage && spec);
   const texts = choicesOf(features.filter(isText).toSorted((a, b) => b.samples[0].length - a.samples[0].length));
   const tokens = choicesOf(features.filter(isTokens));
+  const framed = choicesOf(features.filter(framesOf));
   const packs = (values) => Boolean(packedOutput(values));
   const crops = [["", "unchanged"], ["center", "centre crop"], ["random", "random crop and flip"]];
   // The global shuffle needs plain files of records.
@@ -38,6 +47,9 @@ export function settingsFor({ features, fitting, schema, batched }) {
     { name: "length", label: "Row length", usual: 128, min: 1, max: 2 ** 17, when: packs },
     { name: "method", label: "Method", usual: "concat", choices: [["concat", "concat"], ["best_fit", "best_fit"]], when: packs },
     { name: "eos", label: "eos", placeholder: "none", min: 0, max: Number.MAX_SAFE_INTEGER, when: packs },
+    { name: "clips", label: "Clips of", usual: "", choices: [["", "nothing"], ...framed], when: (values) => framed.length > 0 && !packs(values) },
+    { name: "before", label: "Frames before", usual: 1, min: 0, max: 64, when: ({ clips }) => Boolean(clips) },
+    { name: "after", label: "Frames after", usual: 0, min: 0, max: 64, when: ({ clips }) => Boolean(clips) },
     { name: "crop", label: "Images", usual: "", choices: crops, when: (values) => hasImages && !packs(values) },
     { name: "side", label: "Image size", usual: 224, min: 1, max: 1024, when: ({ crop }) => Boolean(crop) },
   ];
@@ -83,6 +95,14 @@ function plainFeatures({ source, features }) {
   return options;
 }
 
+/** The chosen feature's clips, with those of the others that seem to have as many frames. */
+function clipOptions({ features }, { clips, before, after, text, tokenizer }) {
+  const frames = framesOf(features.find(({ output }) => output === clips));
+  const around = Array.from({ length: before + 1 + after }, (_, at) => at - before);
+  const alike = features.filter((feature) => framesOf(feature) === frames);
+  return { offsets: Object.fromEntries(alike.map(({ output }) => [output, tokenizer && output === text ? 0 : around])) };
+}
+
 function featureOptions(dataset, values) {
   const { text, tokenizer, length, method, eos, crop, side } = values;
   const outputs = dataset.features.filter(({ spec }) => spec);
@@ -98,7 +118,9 @@ function featureOptions(dataset, values) {
     const fitted = method === "best_fit" && { method, too_long: "split" };
     return { ...specsOf(packed, specOf), pack: { length, ...fitted, ...(eos !== undefined && { eos }) } };
   }
-  return crop || tokenizer ? specsOf(outputs, specOf) : plainFeatures(dataset);
+  const features = crop || tokenizer ? specsOf(outputs, specOf) : plainFeatures(dataset);
+  // With no `features`, clips would leave out those of the whole episode.
+  return values.clips ? { ...(dataset.source.tfds && { features: "auto" }), ...features, clips: clipOptions(dataset, values) } : features;
 }
 
 /** The paths of the files that a stream can get through, if some others must be left out and a list can do it. */
