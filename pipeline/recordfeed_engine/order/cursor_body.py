@@ -31,6 +31,8 @@ _LONGEST_TEXT = 8
 _NAME_BYTES, _DIGEST_BYTES = 5, 4
 _STAMP_BYTES = _DIGEST_BYTES + len(_HINTED_SETTINGS)
 
+_CHANGING_NUMBERS = 10
+
 
 class StoredSource(NamedTuple):
     stamp: bytes
@@ -116,11 +118,18 @@ class Writer:
         self._states: list[object] = [None] * len(sources)
         self._entries = [b""] * len(sources)
         self._phase: object = None
+        self._rest: list[int] = []
+        self._encoded_rest = bytearray()
 
     def write(self, state: State, index: int) -> bytes:
         if isinstance(state, Mixed):
             self._update_entries(state)
-        return b"".join([self._prefix, _varints([index]), _listed(state.numbers()), *self._entries])
+        numbers = state.numbers()
+        # Most of a long state is its checkpoint, which comes last and seldom changes.
+        if (rest := numbers[_CHANGING_NUMBERS:]) != self._rest:
+            self._rest, self._encoded_rest = rest, _varints(rest)
+        first = _varints([index, len(numbers), *numbers[:_CHANGING_NUMBERS]])
+        return b"".join([self._prefix, first, self._encoded_rest, *self._entries])
 
     def _update_entries(self, state: Mixed) -> None:
         running = set(state.phase.running)

@@ -35,8 +35,8 @@ class Position(NamedTuple):
             numbers[2:] = _HAS_CHECKSUM, self.checksum, *removal_numbers(self.removals)
         if checkpoint := self.checkpoint:
             numbers += checkpoint[:4]
-            for ordinal, place in checkpoint.lanes:
-                numbers += ordinal, *place
+            for ordinal, (offset, number) in checkpoint.lanes:
+                numbers += ordinal, offset, number
         return numbers
 
     @classmethod
