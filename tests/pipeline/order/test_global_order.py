@@ -206,9 +206,9 @@ def test_a_long_build_reports_its_progress_and_goes_on(tmp_path, monkeypatch):
     write_ids(tmp_path, [100] * 4)
     turns = threading.Semaphore(2)
 
-    def finished(draft, is_plain, finish=index_building._Draft.finished):
+    def finished(draft, finish=index_building._Draft.finished):
         assert turns.acquire(timeout=60)
-        return finish(draft, is_plain)
+        return finish(draft)
 
     async def run(engine):
         engine.catalog.patience, seen = 0.01, [0]
