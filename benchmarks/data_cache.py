@@ -64,7 +64,7 @@ def epochs(data, scratch):
                         for _ in range(RUNS)
                     ]
                     cached, plain = map(median, zip(*runs, strict=True))
-                    print(f"{name}, {shuffle=}: {cached / plain:.2f} of the local rate")
+                    print(f"{name}, {shuffle=}: {cached / plain:.2f} of local")
     half = "--data-cache-bytes", sizes["plain"] // 2
     with bucket_server(scratch / "plain", scratch, *half) as (server, store):
         later = [fetched_by_epochs(server, store, options, epoch, 1) for epoch in range(4)][1:]

@@ -17,7 +17,7 @@ from tests.support.engine import ID_OPTIONS, drain, ids_of, stream, with_engine
 from tests.support.forked import run_command
 from tests.support.http import Server, eventually
 from tests.support.metrics import scrape
-from tests.support.records import example, flip_bit, write_records
+from tests.support.records import example, flip_bit, write_ids, write_records
 
 FILES, RECORDS = 8, 300
 OPTIONS = {"file_buffer_size": 400, "file_parallelism": 3, "batch_size": 100}
@@ -185,6 +185,23 @@ def test_the_global_shuffle_names_the_flags_and_evicts_other_data_for_its_own(tm
     stream(other, limits=room)
     assert stream(data, shuffle="global", limits=room)[1]["records"] == FILES * RECORDS
     assert size_of(tmp_path / "cache") <= room.data_cache_bytes
+
+
+def test_the_sources_of_a_mix_do_not_evict_each_other(tmp_path):
+    first, _ = (write_files(tmp_path / "data" / name) for name in "ab")
+    options = {"file_pattern": None, "sources": {"a": "a", "b": "b"}, "shuffle": "global"}
+    with pytest.raises(InvalidArgument, match="--data-cache-bytes"):
+        stream(tmp_path / "data", limits=cached(tmp_path, size_of(first) * 3 // 2), **options)
+
+
+@pytest.mark.parametrize("size", [100, 30_000])
+def test_a_split_may_end_inside_a_compressed_file(tmp_path, size):
+    write_ids(tmp_path / "data", [size] * 3, "GZIP")
+    options = {"split": f"[:{size * 3 // 2}]", "num_epochs": 2, "shuffle": False}
+    for _ in range(2):
+        batches, _ = stream(tmp_path / "data", limits=cached(tmp_path), batch_size=1000, **options)
+        assert ids_of(batches) == [*range(size * 3 // 2)] * 2
+        shutil.rmtree(tmp_path / "cache")
 
 
 def test_a_cached_gzip_file_resumes_without_being_read(tmp_path):

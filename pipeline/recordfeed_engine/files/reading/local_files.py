@@ -75,6 +75,8 @@ class LocalFiles:
         # so a job can tell which of its records may have come from a copy.
         self.copies: dict[int, Copy] = {}
         self.compressed: set[int] = set()  # the rows whose records only a copy can give
+        if cache := sources[0].cache:
+            cache.protect(self)
 
     def file_at(self, row: int) -> tuple[Source, File]:
         number = int(np.searchsorted(self.first_rows, row, "right")) - 1
@@ -169,6 +171,8 @@ class LocalFiles:
                 self._unmap_all()
 
     def close(self) -> None:
+        if cache := self._sources[0].cache:
+            cache.release(self)
         with self._lock:
             self._unmap_all()
 

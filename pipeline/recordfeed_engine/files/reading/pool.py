@@ -238,7 +238,7 @@ class ReaderPool(Generic[Entry]):
             self._small_files_are_cached = file.is_on_disk and disk_reads() == reads_before
             entries = reader.decode(data)
             needs_copy = queue.compression and self._source.cache
-            if (reader.is_done or not queue.wanted) and not needs_copy:
+            if not queue.wanted or (reader.is_done and not needs_copy):
                 queue.entries.extend(entries)
                 if reader.is_done:
                     self._check_count(queue)

@@ -222,9 +222,7 @@ class HeldReader(Generic[Entry]):
         ):
             cache.misses += 1
             is_needed = reading.needs_copies and bool(queue.compression)
-            self._draft = cache.begin(
-                self._file, queue.compression, lambda: reading.local.digests, is_needed
-            )
+            self._draft = cache.begin(self._file, queue.compression, is_needed)
         if draft := self._draft:
             is_sound = all(
                 isinstance(item, Chunk) and draft.write(item.data[item.bounds[0] : item.bounds[-1]])

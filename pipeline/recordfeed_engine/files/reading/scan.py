@@ -67,6 +67,7 @@ class Scan:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._pool.close()
+        self._pool.reading.local.close()
 
     def abandon(self, index: int) -> None:
         """Stop reading this file. Its last item is still to come."""

@@ -15,11 +15,10 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-from weakref import WeakValueDictionary
+from typing import NamedTuple, Protocol
+from weakref import WeakSet, WeakValueDictionary
 
 import anyio
 
@@ -36,7 +35,7 @@ _NAME = re.compile(r"([0-9a-f]{32})-([0-9]+)-(\w+)\.(tfrecord|draft)")
 _PLAIN = "PLAIN"
 _SECONDS_PER_LISTING = 1  # how long another server's work may go unseen
 # An epoch reads every file once, so evicting the least recently used would leave it no hits. Only
-# copies that the asking stream does not read, and nobody has used for this long, make room.
+# copies that no running stream reads, and nobody has used for this long, make room.
 _IDLE_SECONDS = 3600
 _SECONDS_PER_EVICTION = 60
 
@@ -44,6 +43,12 @@ _SECONDS_PER_EVICTION = 60
 class Copy(NamedTuple):
     file: File  # in the cache's own storage
     compression: str  # of the original
+
+
+class User(Protocol):
+    @property
+    def digests(self) -> set[str]:
+        """Of the files that it reads."""
 
 
 class DataCache:
@@ -65,6 +70,7 @@ class DataCache:
         self.storage = LocalStorage(str(self._folder), disk)
         self.filling: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()  # by source
         self._limit = limit
+        self._users: WeakSet[User] = WeakSet()
         self._lock = threading.RLock()
         self._names: dict[str, str] = {}  # of the finished copies, by digest
         self._drafts: dict[str, int] = {}  # this server's, with the bytes set aside for each
@@ -77,6 +83,15 @@ class DataCache:
     def digest_of(self, file: File) -> str:
         described = f"{self._root}/{file.path}", file.size, file.version
         return hashlib.sha256(ascii(described).encode()).hexdigest()[:32]
+
+    def protect(self, user: User) -> None:
+        """Evict none of this user's files, until it is released or forgotten."""
+        with self._lock:
+            self._users.add(user)
+
+    def release(self, user: User) -> None:
+        with self._lock:
+            self._users.discard(user)
 
     def find(self, file: File) -> Copy | None:
         with self._lock:
@@ -104,19 +119,16 @@ class DataCache:
                 self._add(-int(size))
             (self._folder / name).unlink()
 
-    def begin(
-        self, file: File, compression: str, wanted: Callable[[], Collection[str]], is_needed: bool
-    ) -> "Draft | None":
+    def begin(self, file: File, compression: str, is_needed: bool) -> "Draft | None":
         """A draft for this file's copy, or None if there is no room.
 
-        `wanted` gives the digests of the files that the stream reads, which are never evicted. If
-        the stream cannot run without the copy, any other may be.
+        If the stream cannot run without the copy, any that no stream reads may be evicted for it.
         """
         with self._lock:
             self._list(force=not self._folder.exists())
             # Files inflate alike, so few drafts are begun only to be given up.
             size = int(file.size * self._inflation) if compression and not is_needed else file.size
-            draft = Draft(self, self._folder, file, compression, wanted, is_needed)
+            draft = Draft(self, self._folder, file, compression, is_needed)
             if self.set_aside(draft, size) and draft.open(size):
                 return draft
             draft.close()
@@ -173,7 +185,7 @@ class DataCache:
     def _evict(self, size: int, draft: "Draft") -> None:
         if not draft.is_needed and time.monotonic() < self._evicted_at + _SECONDS_PER_EVICTION:
             return
-        wanted, used = draft.wanted(), {}
+        wanted, used = {digest for user in self._users for digest in user.digests}, {}
         for digest, name in self._names.items():
             with suppress(OSError):
                 if digest not in wanted:
@@ -194,11 +206,10 @@ class Draft:
         folder: Path,
         file: File,
         compression: str,
-        wanted: Callable[[], Collection[str]],
         is_needed: bool,
     ) -> None:
         self.file, self.compression = file, compression
-        self.wanted, self.is_needed = wanted, is_needed
+        self.is_needed = is_needed
         self.digest, self.identity = cache.digest_of(file), secrets.token_hex(8)
         self.written = 0
         self._cache = cache
