@@ -68,9 +68,7 @@ def epochs(data, scratch):
     half = "--data-cache-bytes", sizes["plain"] // 2
     with bucket_server(scratch / "plain", scratch, *half) as (server, store):
         later = [fetched_by_epochs(server, store, options, epoch, 1) for epoch in range(4)][1:]
-        print(
-            f"half the size: at least {1 - max(later) / sizes['plain']:.0%} of later epochs is cached"
-        )
+        print(f"half the size: at least {1 - max(later) / sizes['plain']:.0%} of an epoch cached")
 
 
 def resume(data, scratch):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from recordfeed_engine.core.errors import Error, InvalidArgument
 from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.files.reading.caching import fill_cache
 from recordfeed_engine.files.reading.decoder import emptied_error, is_emptied
+from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.files.reading.source import Source
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.buffered import RECORDS_PER_TURN, BufferedOrder
@@ -120,7 +122,9 @@ async def plan_sources(
         parts = await catalog.parts(own.choice) if own.parts is None else own.parts
         return await catalog.resources.compute.run(_planned, own, selectors[name], parts, index)
 
-    await for_each_source(for_shuffle, index_for_shuffle)
+    # While this is open, one source's copies are not evicted to make room for another's.
+    with closing(LocalFiles([each.shard for each in chosen])) if fillings else nullcontext():
+        await for_each_source(for_shuffle, index_for_shuffle)
     planned = await for_each_source(running, plan)
     return [planned.get(own.name) or (SourcePlan(own.name, own.shard), None) for own in chosen]
 
