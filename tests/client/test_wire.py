@@ -10,6 +10,7 @@ import pytest
 
 import recordfeed
 from benchmarks.server import ServerProcess
+from recordfeed_engine.core.kernel_cache import CACHE_FOLDER
 from tests.support.metrics import scrape
 from tests.support.records import example, write_records
 from tests.support.reference import PROJECT
@@ -58,13 +59,15 @@ async def test_a_token_takes_under_2_3_bytes_for_every_client(server, data, opti
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
+def release():
     archive = subprocess.run(
         ["git", "archive", RELEASE, "app", "client", "pipeline"], cwd=PROJECT, capture_output=True
     )
     if archive.returncode:
         pytest.skip("the last release is not in this checkout's history")
-    folder = tmp_path_factory.mktemp("release")
+    # That server's compiled kernels are found again only if its source is in the same place.
+    folder = CACHE_FOLDER.parent / f"release-{RELEASE}"
+    folder.mkdir(exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 
