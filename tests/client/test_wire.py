@@ -94,6 +94,9 @@ def released_server(release, server):
     pytest.importorskip("orjson", reason="the last release's server needs orjson")
 
     class Released(ServerProcess):
+        def start(self):
+            return super().start(timeout=280)  # the first time, it compiles all of its kernels
+
         def _launch(self, arguments):
             command = [sys.executable, "-m", "app", *arguments]
             env = os.environ | {"PYTHONPATH": str(release / "client")}
