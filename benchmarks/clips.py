@@ -24,7 +24,7 @@ from benchmarks.server import ServerProcess
 
 CAMERAS = {"primary": 256, "wrist": 128}  # pixels a side, as Octo has them
 HISTORY, HORIZON, ACTION_SIZE = 2, 16, 7
-BATCH, BUFFER_FRAMES, VIEWS = 256, 100_000, 40
+BATCH, BUFFER_FRAMES, VIEWS = 64, 100_000, 40
 DATASETS = {"short": (300, 30), "long": (30, 300), "many": (300, 300)}  # episodes, and frames
 FEATURES = {
     **{name: {"dtype": "string", "kind": "ragged", "decode": {"image": "rgb"}} for name in CAMERAS},
