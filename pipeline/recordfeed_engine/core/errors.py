@@ -15,16 +15,16 @@ class Error(Exception):
         self.details = {name: value for name, value in details.items() if value is not None}
 
     def copy(self) -> Self:
-        """To raise a kept error without tying it to each frame that it passes."""
+        """Return a fresh copy to raise, so that a stored error never gains a traceback."""
         return type(self)(self.message, **self.details)
 
     def at(self, file: str, record: int, offset: int) -> Self:
-        """The same, said of one record."""
+        """Return this error with a record's file, number and offset added."""
         message = f"{quoted(file)}, record {record} at offset {offset}: {self.message}"
         return type(self)(message, file=file, record=record, offset=offset, **self.details)
 
     def within(self, source: str | None) -> Self:
-        """The same, said of one of a mix's sources."""
+        """Return this error with the name of a mix's source added, unless it has one."""
         if source is None or "source" in self.details:
             return self
         return type(self)(f"source {quoted(source)}: {self.message}", source=source, **self.details)
@@ -74,9 +74,10 @@ class Unavailable(Error):
 
 
 def reportable(failure: BaseException) -> Error:
-    """The failure itself if it is ours; otherwise log it and reveal nothing.
+    """Return an Error that a client may see. An unexpected failure is logged and hidden.
 
-    The result is kept until its turn comes, so it lets go of its frames and their buffers.
+    The result may be stored until the stream reaches it. Its traceback is removed, because that
+    would keep the frames' buffers alive.
     """
     if isinstance(failure, Error):
         failure.__context__ = failure.__cause__ = None
@@ -88,6 +89,6 @@ def reportable(failure: BaseException) -> Error:
 
 
 def quoted(value: object, longest: int = 200) -> str:
-    """A user's value for a message: control characters escaped, and not too long."""
+    """Quote a user's value for a message, escaping control characters and shortening it."""
     text = repr(value)
     return text if len(text) <= longest else text[:longest] + "..."

@@ -60,6 +60,7 @@ class Limits(BaseModel):
     )
 
     def check(self, limit: str, amount: int, what: str, **details: object) -> None:
+        """Raise TooLarge if `amount` exceeds the field named `limit`. `what` names the amount."""
         if amount > (allowed := getattr(self, limit)):
             flag = limit.replace("_", "-")
             message = f"{what}: {amount:,} is past the limit of {allowed:,} (--{flag})"

@@ -1,4 +1,9 @@
-"""Accounts for the memory of all streams, so that only the one that does not fit is refused."""
+"""Counts all streams' memory, so that only a stream which does not fit is refused.
+
+The server has one `Budget`. Each owner, such as a feed or a stream, draws on it through an
+`Allowance`. A `Hold` claims bytes for as long as it is referred to, and a `Meter` claims what one
+job allocates. Nothing here allocates memory: callers claim first, and then allocate.
+"""
 
 import threading
 from collections import deque
@@ -10,11 +15,13 @@ _LOOK_AHEADS_IN_FREE_MEMORY = 96
 
 
 class Budget:
+    """The server's `--memory-limit`, and how much of it all allowances have reserved."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.reserved = 0
-        self.peak = 0  # since whoever watches it last lowered it
-        self.releases = 0  # how often memory has been given back, for those who wait for some
+        self.peak = 0  # the most that was reserved since a monitor last reset this
+        self.releases = 0  # counts the times that memory was given back; waiting jobs watch it
         self.lock = threading.Lock()
 
     @property
@@ -22,16 +29,19 @@ class Budget:
         return self.limit - self.reserved
 
     def look_ahead(self, wanted: int) -> int:
-        """How far a stage may work ahead, in bytes. No order depends on it, so it gives way."""
+        """Return how many bytes a stage may read ahead: `wanted`, or less if memory is short.
+
+        The order of the records never depends on this number.
+        """
         return max(min(wanted, self.free // _LOOK_AHEADS_IN_FREE_MEMORY), 0)
 
 
 class Allowance:
     """One owner's share of the budget: the sum of its claims, and never less than `floor`.
 
-    The floor covers ordinary work. It is reserved at the start, so a greedy neighbour cannot
-    take it later; with `keep_peak` it rises to the most that was ever claimed. Claims that
-    arrive after `close`, from an abandoned thread, are ignored.
+    The floor covers ordinary work. It is reserved at the start, so another stream cannot take it
+    later. With `keep_peak`, the floor rises to the most that was ever claimed. Claims that arrive
+    after `close`, from an abandoned thread, are ignored.
     """
 
     def __init__(
@@ -50,13 +60,13 @@ class Allowance:
         self._remedy = remedy
         self._floor = floor
         self._claims: dict[object, int] = {}
-        self._let_go: deque[int] = deque()
+        self._freed_sizes: deque[int] = deque()  # of holds that have ended, yet to be subtracted
         self._closed = False
         self.claimed = self.reserved = 0
         self.claim(self, 0)
 
     def claim(self, holder: object, size: int) -> None:
-        """Set what `holder` holds to `size` bytes, before it allocates them."""
+        """Set `holder`'s claim to `size` bytes, or raise ResourceExhausted."""
         with self._budget.lock:
             self._add(size - self._claims.get(holder, 0))
             if size and not self._closed:
@@ -68,7 +78,7 @@ class Allowance:
         """Claim `size` bytes for as long as anything refers to the result."""
         with self._budget.lock:
             self._add(size)
-        return Hold(size, contents, self._let_go)
+        return Hold(size, contents, self._freed_sizes)
 
     def release(self, holder: object) -> None:
         self.claim(holder, 0)
@@ -84,8 +94,8 @@ class Allowance:
     def _add(self, size: int) -> None:
         if self._closed:
             return
-        while self._let_go:
-            self.claimed -= self._let_go.pop()
+        while self._freed_sizes:
+            self.claimed -= self._freed_sizes.pop()
         budget, needed = self._budget, max(self.claimed + size, self._floor)
         growth = needed - self.reserved
         if growth > 0 and budget.reserved + growth > budget.limit + self._overdraft:
@@ -109,21 +119,25 @@ class Allowance:
 
 
 class Hold:
-    """Keeps its contents alive and claimed, for bytes that several stages refer to in turn."""
+    """Keeps `contents` alive, and `size` bytes claimed, until nothing refers to the hold."""
 
-    __slots__ = ("_contents", "_let_go", "size")
+    __slots__ = ("_contents", "_freed_sizes", "size")
 
     def __init__(self, size: int, contents: object, let_go: deque[int]) -> None:
         self.size = size
         self._contents = contents
-        self._let_go = let_go
+        self._freed_sizes = let_go
 
     def __del__(self) -> None:
-        self._let_go.append(self.size)  # no lock: the collector may run this while one is held
+        # This takes no lock, because the collector may run it while the budget's lock is held.
+        self._freed_sizes.append(self.size)
 
 
 class Meter:
-    """Admits a batch's allocations against the batch limit and against its owner's memory."""
+    """Counts one job's allocations. Call it with a size before allocating that many bytes.
+
+    `batch` is checked against `--max-batch-bytes`, and `total` is claimed from the allowance.
+    """
 
     def __init__(self, limits: Limits, memory: Allowance) -> None:
         self._limits = limits
@@ -139,13 +153,13 @@ class Meter:
         self.charge(size)
 
     def charge(self, size: int) -> None:
-        """Against memory alone."""
+        """Count bytes against the memory limit, but not against the batch limit."""
         self.total += size
         if self.total > self._claimed:
             self.claim(self.total + (1 << 18))  # so that small steps seldom take the lock
 
     def claim(self, size: int) -> None:
-        """Set what it has claimed: ahead of the charges, or to what is left after them."""
+        """Set the claim directly, to reserve ahead of charges or to give back what was freed."""
         self._memory.claim(self, size)
         self._claimed = size
 

@@ -1,4 +1,4 @@
-"""What the server lends to every stream."""
+"""The thread pools, task group, memory budget and counters that all streams share."""
 
 from dataclasses import dataclass
 

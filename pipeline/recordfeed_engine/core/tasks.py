@@ -1,4 +1,4 @@
-"""One task group for all that outlives the call which starts it: feeds, readers and pumps."""
+"""Background tasks, such as feeds and readers, and small helpers for waiting on them."""
 
 import asyncio
 import math
@@ -19,9 +19,10 @@ Work: TypeAlias = Callable[[], Awaitable[object]]
 
 
 class Tasks:
-    """The group lives in a task of its own, since not every ASGI host runs a lifespan.
+    """One task group for all work that outlives the call which starts it.
 
-    It belongs to the event loop that first uses it.
+    The group lives in a task of its own, since not every ASGI host runs a lifespan. It belongs to
+    the event loop that first uses it.
     """
 
     def __init__(self) -> None:
@@ -31,7 +32,10 @@ class Tasks:
         self._host: asyncio.Task[None] | None = None
 
     def start(self, work: Work) -> anyio.CancelScope:
-        """Cancel the scope to end the work. It may then never begin, so it must own nothing yet."""
+        """Start `work` in the background, and return the scope that cancels it.
+
+        Work that is cancelled early is never called, so do not rely on it to release anything.
+        """
         self._host = self._host or asyncio.create_task(self._run_all(), context=Context())
         scope = anyio.CancelScope()
         self._send.send_nowait((work, scope, copy_context()))
@@ -54,7 +58,7 @@ class Tasks:
 
 
 async def _run(work: Work, scope: anyio.CancelScope) -> None:
-    """One task's fault is logged, and must not cancel every other stream."""
+    """Run one task. Its failure is caught here, or it would cancel every other stream."""
     usage.set(usage.get() or Usage())  # a stream's readers and jobs count together
     with scope:
         try:
@@ -65,13 +69,16 @@ async def _run(work: Work, scope: anyio.CancelScope) -> None:
 
 
 async def until_cancelled(work: Work) -> None:
-    """For a group's task that holds buffers. anyio leaves a cancelled one's frames in a cycle."""
+    """Run `work` as a group's task, and free its buffers promptly if it is cancelled.
+
+    anyio would otherwise leave the cancelled task's frames in a reference cycle.
+    """
     with suppress(asyncio.CancelledError):
         await work()
 
 
 async def all_of(works: Iterable[Work], at_once: int) -> None:
-    """The first failure ends the others, and is raised."""
+    """Run all the works, `at_once` at a time. The first failure cancels the rest, and is raised."""
     waiting, failures = iter(works), list[Error]()
 
     async def take_turns(first: Work) -> None:
@@ -91,7 +98,7 @@ async def all_of(works: Iterable[Work], at_once: int) -> None:
 
 
 class Signal:
-    """An event that can happen again. Whoever wakes looks afresh at what it waits for."""
+    """An event that can be set again and again. A waiter must recheck its condition on waking."""
 
     def __init__(self) -> None:
         self._event: asyncio.Event | None = None

@@ -1,4 +1,4 @@
-"""What a user should know of a request that still goes ahead, and when it does not go ahead."""
+"""Warnings about a request that probably does not do what its user meant."""
 
 from collections.abc import Collection
 from typing import Literal, NotRequired, TypedDict, get_args
@@ -30,15 +30,15 @@ class Notice(TypedDict):
 
     code: WarningCode
     message: str
-    # Set where data is only looked at: a new stream over it needs this code in `allow`.
+    # Set by routes that only inspect data, if streaming it would need this code in `allow`.
     needs_allow: NotRequired[bool]
 
 
 class Doubts:
-    """Decides what becomes of each sign that a stream would not give what its user meant.
+    """Turns each suspicious finding, such as a missing shard, into an error or a warning.
 
-    A new stream is refused. One that resumes from a cursor goes on with a warning, because a stored
-    cursor must always work. What the option `allow` names is neither refused nor warned of.
+    A new stream is refused. A stream that resumes from a cursor goes on with a warning, because a
+    stored cursor must always work. A code that is listed in the option `allow` causes neither.
     """
 
     def __init__(self, allow: Collection[str] = (), only_warn: bool = False) -> None:

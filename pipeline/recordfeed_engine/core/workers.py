@@ -28,7 +28,7 @@ usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
 
 
 class Pool:
-    """Threads start as they are needed, and end when they have long had nothing to do.
+    """A thread pool. Threads start as they are needed, and end after a few idle seconds.
 
     Handing a call to one of these threads costs less than with anyio's or an executor's, and a
     thread that is stuck on a dead disk does not keep the process from exiting. With `express`,
@@ -48,21 +48,25 @@ class Pool:
     def run(
         self, function: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> asyncio.Future[Result]:
-        """Cancelling the future abandons the call, so keep each call short."""
+        """Call the function on a thread, and return a future for its result.
+
+        Cancelling the future does not stop a call that has begun. So keep each call short, and
+        expect that it may finish after its caller has cleaned up.
+        """
         if (used := usage.get()) is None:
             usage.set(used := Usage())  # the calling task keeps it, and the tasks that it starts
         if self._express and used.seconds < _LIGHT_SECONDS:
             return self._express.run(function, *arguments)
         loop = asyncio.get_running_loop()
         future = loop.create_future()
-        self._submit(partial(_settle, future, function, arguments, used))
+        self._submit(partial(_run_call, future, function, arguments, used))
         if not self._retiring:
             self._retiring = True
             loop.call_later(_IDLE_SECONDS, self._retire_idle_threads)
         return future
 
     def close(self) -> None:
-        self._keep(0)
+        self._shrink_to(0)
         if self._express:
             self._express.close()
 
@@ -76,13 +80,14 @@ class Pool:
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
 
     def _retire_idle_threads(self) -> None:
-        self._keep(self._busiest)
+        self._shrink_to(self._busiest)
         self._busiest = self._unfinished
         self._retiring = bool(self._threads)
         if self._retiring:
             asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire_idle_threads)
 
-    def _keep(self, threads: int) -> None:
+    def _shrink_to(self, threads: int) -> None:
+        """Tell threads to exit until at most this many remain."""
         with self._lock:
             while self._threads > threads:
                 self._threads -= 1
@@ -97,24 +102,25 @@ class Pool:
                 self._unfinished -= 1
 
 
-def _settle(
+def _run_call(
     future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any, used: Usage
 ) -> None:
+    """Run one call on this worker thread, and pass its outcome to the event loop."""
     result = failure = None
     began = time.thread_time()
     try:
         if not future.cancelled():
             result = function(*arguments)
     except BaseException as error:
-        failure = _ordinary(error)
+        failure = _as_ordinary_exception(error)
     used.seconds += time.thread_time() - began
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
     del future, failure  # a failure refers to this frame, which must not refer back
 
 
-def _ordinary(error: BaseException) -> Exception:
-    """A future refuses StopIteration, and the likes of SystemExit would stop the event loop."""
+def _as_ordinary_exception(error: BaseException) -> Exception:
+    """Wrap StopIteration, which a future refuses, and SystemExit, which would stop the loop."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     return RuntimeError(f"a worker thread raised {error!r}").with_traceback(error.__traceback__)
@@ -126,10 +132,10 @@ def _finish(future: asyncio.Future[Any], result: Any, failure: Exception | None)
 
 
 def share(work: Callable[[int], None], count: int) -> None:
-    """Call `work` with each number below `count`, here and on this pool's other threads.
+    """Call `work` with each number below `count`, on this thread and on others of its pool.
 
-    The caller waits only for numbers that another thread has begun, so a busy pool cannot
-    deadlock. The first failure is raised once those are done.
+    The caller waits only for calls that another thread has begun, so a busy pool cannot deadlock.
+    The first failure is raised once those calls are done.
     """
     shared = _SharedWork(work, count)
     if pool := getattr(_this_thread, "pool", None):
@@ -156,7 +162,7 @@ class _SharedWork:
             while (number := self._next_number()) is not None:
                 self._work(number)
         except BaseException as error:
-            self._failures.append(_ordinary(error))
+            self._failures.append(_as_ordinary_exception(error))
         with self._lock:
             self._working_threads -= 1
             self._lock.notify()

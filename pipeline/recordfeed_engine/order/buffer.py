@@ -1,7 +1,8 @@
-"""The shuffle buffer: slots of references, and the chunks of bytes that those point into.
+"""The shuffle buffer: slots of references, and the chunks of bytes that they point into.
 
-A record stays where it was read. By the time that a chunk is old most of its records have left,
-so the few that remain are copied out, and the chunk is let go.
+A record stays in the chunk that it was read into. By the time that a chunk is old, most of its
+records have left the buffer. The few that remain are then copied out, and the chunk is freed.
+Records of mapped files have no chunk, and so need none of this.
 """
 
 from collections.abc import Collection
@@ -17,19 +18,20 @@ from recordfeed_engine.order.reference_kernels import COLUMNS, ROW_BYTES, held_b
 from recordfeed_engine.order.references import claimed_bytes, relocated
 
 _FIRST_SLOTS = 1024
-_HEADROOM = 1.35  # for records that have left chunks which are still held
-_SWEPT = 1 / 8  # of all that is held, at one time
-_LEAST_WEIGHT = 32 * KIB  # every run refers to all the holds, so small ones must not pile up
+_HEADROOM = 1.35  # the chunks may take this many times the bytes of the records still in them
+_EXTRA_SHARE_FREED = 1 / 8  # of the allowed bytes; freeing this much extra keeps compactions rare
+# Every run refers to all the holds. So a small hold counts as this size, lest many pile up.
+_LEAST_WEIGHT = 32 * KIB
 
 
 class ShuffleBuffer:
     def __init__(self, capacity: int, memory: Allowance, spare_bytes: int) -> None:
         self.capacity = capacity
         self._memory = memory
-        self._spare = self._allowed = spare_bytes if capacity else 0
+        self._spare_bytes = self._allowed_bytes = spare_bytes if capacity else 0
         self._holds: dict[int, Hold] = {}  # by serial number, oldest first
         self._serials = count(1)
-        self._held = 0
+        self._held_bytes = 0
         self._slots_hold: Hold | None = None
         self.slots = np.zeros((0, SLOT_COLUMNS), np.int64)
         # Keeps alive the bytes of every record that is in the buffer now, or in a lane. It is
@@ -40,54 +42,58 @@ class ShuffleBuffer:
         return int(np.count_nonzero(self.slots[:, ENTRY]))
 
     def oldest_entry(self) -> int:
-        """How many records entered before the oldest one held; -1 while a slot is empty."""
+        """Return how many records entered before the oldest one here, or -1 until it is full."""
         return int(self.slots[:, ENTRY].min()) - 1 if len(self.slots) == self.capacity else -1
 
     def records_in(self, size: int) -> int:
-        """About how many of its records hold so many bytes."""
+        """Estimate how many of the buffer's records add up to `size` bytes."""
         return max(size * self.filled() // (held_bytes(self.slots) + 1), 1)
 
     def copied_out(self, slots: Ints) -> tuple[Table, Hold]:
-        """These slots' references, to bytes that need none of the buffer's holds."""
+        """Copy these slots' records, and return references to the copies and the copies' hold."""
         references = self.slots[slots, :COLUMNS]
         return references, relocated(references, self._memory)
 
     def add_slots(self) -> None:
-        """It grows only as records arrive, so a capacity beyond the dataset costs nothing."""
+        """Double the slots. They grow as records arrive, so unused capacity costs nothing."""
         size = min(self.capacity, max(2 * len(self.slots), _FIRST_SLOTS))
         self._slots_hold = self._memory.hold(8 * SLOT_COLUMNS * size)
         self.slots = np.pad(self.slots, ((0, size - len(self.slots)), (0, 0)))
 
     def keep(self, hold: Hold, in_lanes: Collection[int]) -> int:
-        """Returns the hold's serial number. Those in other lanes have records still to enter."""
+        """Keep a new chunk alive, free old ones if need be, and return the new serial number.
+
+        `in_lanes` gives the serial numbers of the chunks that lanes are still taking records from.
+        Those are never freed.
+        """
         waiting = sum(_weight(self._holds[serial]) for serial in in_lanes if serial)
-        if self._held - waiting > self._allowed:
+        if self._held_bytes - waiting > self._allowed_bytes:
             needed = held_bytes(self.slots) + ROW_BYTES * len(self.slots)
-            self._allowed = int(_HEADROOM * needed) + self._spare
-            if (excess := self._held - waiting - self._allowed) > 0:
-                self._sweep(excess + int(_SWEPT * self._allowed), in_lanes)
+            self._allowed_bytes = int(_HEADROOM * needed) + self._spare_bytes
+            if (excess := self._held_bytes - waiting - self._allowed_bytes) > 0:
+                self._free_oldest(excess + int(_EXTRA_SHARE_FREED * self._allowed_bytes), in_lanes)
         return self._add(hold)
 
     def _add(self, hold: Hold) -> int:
         self._holds[serial := next(self._serials)] = hold
-        self._held += _weight(hold)
+        self._held_bytes += _weight(hold)
         self.holds = hold, self.holds
         return serial
 
-    def _sweep(self, size: int, in_lanes: Collection[int]) -> None:
-        """Let go of the oldest holds, of so many bytes."""
+    def _free_oldest(self, size: int, in_lanes: Collection[int]) -> None:
+        """Free about `size` bytes of the oldest holds, after copying their records out."""
         oldest = []
         for serial, hold in self._holds.items():
             if size > 0 and serial not in in_lanes:
                 oldest.append(serial)
                 size -= _weight(hold)
         if self.capacity and oldest:
-            self._rescue(oldest)
+            self._copy_survivors(oldest)
         for serial in oldest:
-            self._held -= _weight(self._holds.pop(serial))
+            self._held_bytes -= _weight(self._holds.pop(serial))
         self.holds = tuple(self._holds.values())
 
-    def _rescue(self, serials: list[int]) -> None:
+    def _copy_survivors(self, serials: list[int]) -> None:
         """Copy the records that remain in these holds into a new one."""
         first, rows = serials[0], np.empty(len(self.slots), np.int64)
         is_swept = np.zeros(serials[-1] - first + 1, np.uint8)

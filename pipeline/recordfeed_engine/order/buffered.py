@@ -1,4 +1,7 @@
-"""The buffered order, and the stored one, which is the same with one lane and no buffer."""
+"""The order of `shuffle: true`, in which files take turns to fill a shuffle buffer.
+
+`shuffle: false` is the same order with one lane and no buffer.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +26,7 @@ class BufferedOrder:
     turns: Turns
     draws: Draws
     end_epoch: int | None  # nothing is read ahead beyond it
-    check_epoch: Callable[[int], None]
+    check_epoch: Callable[[int], None]  # is given each epoch's number of records, and may raise
     shift_ratio: float = 0
 
     def first(self, epoch: int) -> Position:
@@ -38,7 +41,7 @@ class BufferedOrder:
     def epoch(self, start: Position, reader: Reader) -> Iterator[Event]:
         checkpoint = start.checkpoint or self.turns.first_checkpoint()
         if not reader.has_begun:
-            # A replay that is not told what was removed has to find the damage for itself.
+            # If the cursor does not list the skipped records, the replay must find them again.
             must_find_damage = start.emitted > 0 and start.removals is None
             yield reader.begin(self._plan(start.epoch, checkpoint), must_find_damage)
         files = Interleaving(self.source, self.turns, self.draws, start, reader)
@@ -47,6 +50,7 @@ class BufferedOrder:
         yield from files.drain(self.check_epoch)
 
     def file_order(self, epoch: int) -> Ints:
+        """Return the indexes of the source's parts, in the order that this epoch opens them."""
         files = self.turns.files
         if not self.turns.capacity:
             return np.arange(files)
@@ -55,7 +59,7 @@ class BufferedOrder:
         return np.roll(self.draws.permutation("files", epoch, files), -shift)
 
     def _plan(self, first_epoch: int, checkpoint: Checkpoint) -> Iterator[Wanted]:
-        """Every file that is needed from the checkpoint on, in the order in which it will be."""
+        """Yield every part that is needed from the checkpoint on, in the order of need."""
         epochs = (
             count(first_epoch) if self.end_epoch is None else range(first_epoch, self.end_epoch)
         )

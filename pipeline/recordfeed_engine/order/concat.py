@@ -1,4 +1,4 @@
-"""Rows made by joining records and cutting every so many tokens."""
+"""Packs records end to end, and cuts a row after every `length` tokens."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,7 +56,10 @@ class _RowCutter:
         self._holds: list[object] = []
 
     def rows(self, records: Run, removals: Removals) -> Iterator[Run]:
-        """`removals` are the faulty records that were left out just before these."""
+        """Yield the rows that these records complete.
+
+        `removals` are the faulty records that were left out just before `records`.
+        """
         progress = self._progress
         progress[RECORD] = 0
         # An unfinished row still points into earlier runs.
@@ -78,6 +81,7 @@ class _RowCutter:
                 self._holds = [records.holds]
 
     def padded_row(self, after: Grouped) -> Iterator[Run]:
+        """Yield the epoch's unfinished last row, if there is one."""
         if pieces := len(self._unfinished):
             states = (self._last, after).__getitem__
             yield Run(self._unfinished, np.array([0, pieces]), states, self._holds, after.epoch - 1)
@@ -86,6 +90,7 @@ class _RowCutter:
 def _state_within(
     before: Grouped, records: Run, removals: Removals, rows: Table, given: int
 ) -> Grouped:
+    """Return the state after the first `given` of these rows."""
     if not given:
         return before
     record, tokens = rows.item(given - 1, ROW_RECORD), rows.item(given - 1, ROW_GIVEN)

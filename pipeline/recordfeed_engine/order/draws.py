@@ -1,4 +1,4 @@
-"""Where one source's random choices come from."""
+"""Derives all of a source's random choices from the seed, the epoch and a purpose."""
 
 import hashlib
 from typing import NamedTuple
@@ -14,6 +14,7 @@ class Draws(NamedTuple):
     source: str | None = None  # its name in a mix
 
     def key(self, purpose: str, epoch: int) -> int:
+        """Return a 64-bit seed that is independent for each purpose, epoch and source."""
         text = f"{purpose}:{self.seed}:{epoch}" + ("" if self.source is None else f":{self.source}")
         digest = hashlib.sha256(text.encode(errors="surrogateescape")).digest()
         return int.from_bytes(digest[:8], "little", signed=True)

@@ -1,4 +1,4 @@
-"""Lays an order's epochs end to end."""
+"""Runs an order for one epoch after another."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from recordfeed_engine.order.events import End, Event, Order, Reader, Run, State
 class Epochs:
     order: Order
     end_epoch: int | None
-    if_empty: Error | None = None  # where an empty epoch is an error even in a finite stream
+    if_empty: Error | None = None  # if given, an empty epoch raises this even in a finite stream
 
     def events(self, start: State, readers: Sequence[Reader]) -> Iterator[Event | End]:
         [reader], state = readers, start
@@ -21,13 +21,16 @@ class Epochs:
                 is_empty = is_empty and not (isinstance(event, Run) and len(event))
                 yield event
             if is_empty:
-                yield self._end_of_nothing()
+                yield self._end_after_empty_epoch()
                 return
             state = self.order.first(state.epoch + 1)
         yield End(state)
 
     def _epoch(self, start: State, reader: Reader) -> Iterator[Event]:
-        """A replay that fails has given no unit yet, so it can begin again with another guess."""
+        """Run one epoch. If a resume's replay fails, try it again with `Replay`'s next guess.
+
+        That is safe, because no unit is yielded until the replay has succeeded.
+        """
         while True:
             try:
                 yield from self.order.epoch(start, reader)
@@ -37,7 +40,7 @@ class Epochs:
                     raise
             yield reader.stop()
 
-    def _end_of_nothing(self) -> End:
+    def _end_after_empty_epoch(self) -> End:
         if self.if_empty:
             raise self.if_empty.copy()
         if self.end_epoch is None:

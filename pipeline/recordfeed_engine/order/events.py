@@ -1,7 +1,7 @@
-"""What every order gives, and what it may ask for.
+"""The events that an order yields, and the interfaces of orders and their readers.
 
-An order is a generator of events. A stage that is made from other orders passes on those that are
-not its business, so a wait or a fault keeps its place through any nesting.
+An order is a generator of events. An order that wraps another passes on the events that it does not
+handle, so a wait or a fault keeps its place through any nesting.
 """
 
 from collections.abc import Awaitable, Callable, Generator, Iterator, Sequence
@@ -17,51 +17,55 @@ from recordfeed_engine.order.replay import Removal, Replay
 
 
 class State(Protocol):
-    """A place between two units: small, hashable, and all that is needed to go on from there."""
+    """A position between two units. It is small, hashable, and enough to resume from."""
 
     @property
     def epoch(self) -> int: ...
 
     def numbers(self) -> list[int]:
-        """For a cursor. The order's `restore` reads them."""
+        """Return the state as integers for a cursor. The order's `restore` reads them back."""
 
 
 @dataclass(slots=True)
 class Run:
-    """Some consecutive units. Where runs begin and end is up to timing, and changes nothing."""
+    """Some consecutive units. Timing decides where runs end, but never the units' order."""
 
     references: Table
     splits: Ints | None  # where each unit's references begin, unless a unit is one record
-    state_after: Callable[[int], Any]  # so many of these units, from none to all
+    state_after: Callable[[int], Any]  # gives the state after n units, for n from 0 to all
     holds: object  # keeps the records' bytes at their addresses
-    epoch: int | None  # None where the units are of several
+    epoch: int | None  # None in a mix, whose units may come from several epochs
 
     def __len__(self) -> int:
         return len(self.references) if self.splits is None else len(self.splits) - 1
 
 
 class Wait(NamedTuple):
-    """Whoever drives the order awaits this on the event loop, and then goes on."""
+    """Asks the feed to await `until()` on the event loop before it takes the next event."""
 
     until: Callable[[], Awaitable[None]]
 
 
 class Skip(NamedTuple):
-    """A record is left out of the order, unless faults are to fail the stream."""
+    """A faulty record was left out. Unless `on_error` is `skip`, this ends the stream."""
 
     error: Error
     source: int
     epoch: int
     removal: Removal
-    is_new: bool = True  # not if it was passed before the position that was resumed from
+    is_new: bool = True  # False in a replay, since the first run has reported it already
 
 
 class TooLong(NamedTuple):
+    """Counts records that were longer than a row or a batch allows."""
+
     records: int  # cut or skipped for their length
     tokens: int  # lost that way
 
 
 class End(NamedTuple):
+    """The stream's last event."""
+
     state: State
     reason: str = "exhausted"
     source: str | None = None
@@ -73,29 +77,34 @@ Entries: TypeAlias = Generator[Found | Fault | Wait, None, None]
 
 
 class Wanted(NamedTuple):
+    """A part that the order will need, and where in its file to start reading."""
+
     part: int
     epoch: int
     place: Place = Place()  # the default stands for the part's start
 
 
 class Reader(Protocol):
-    """Reads one source for one run of its order."""
+    """Gives an order the references of one source. `stream/inputs.py` implements it."""
 
     memory: Allowance
     replay: Replay
-    spare_bytes: int  # that the shuffle buffer may hold beyond its records, to copy fewer
+    spare_bytes: int  # extra memory that the shuffle buffer may use, so that it copies less often
 
     @property
     def has_begun(self) -> bool: ...
 
     def begin(self, plan: Iterator[Wanted], check_payloads: bool) -> Wait:
-        """Read these parts ahead. Unless it is asked to, it may leave damage for jobs to find."""
+        """Start reading these parts ahead, in this order.
+
+        Unless `check_payloads` is set, the reader may leave damaged payloads for jobs to find.
+        """
 
     def stop(self) -> Wait:
-        """Give up the plan. It has then not begun."""
+        """Stop reading and drop the plan, so that `begin` can be called again."""
 
     def take(self) -> Generator[Wait, None, Entries]:
-        """The plan's next part. Closing the generator ends the reading of it."""
+        """Wait for the plan's next part, and return its entries. Close them to stop early."""
 
 
 class Order(Protocol):
@@ -104,14 +113,14 @@ class Order(Protocol):
     def first(self, epoch: int) -> State: ...
 
     def restore(self, numbers: Sequence[int]) -> State:
-        """Raises ValueError if they are no state of this order."""
+        """Rebuild a state from its `numbers`. Raise ValueError if they do not fit this order."""
 
     def epoch(self, start: Any, reader: Reader) -> Iterator[Event]:
-        """The rest of the epoch that `start` is in."""
+        """Yield the events from `start` to the end of its epoch."""
 
 
 class Course(Protocol):
-    """All of a stream's units, to its end if it has one."""
+    """A stream's outermost order, `Epochs` or `Mix`, which runs through all the epochs."""
 
     def events(self, start: Any, readers: Sequence[Reader]) -> Iterator[Event | End]: ...
 

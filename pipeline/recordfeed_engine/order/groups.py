@@ -1,4 +1,4 @@
-"""What the orders that group another order's records have in common."""
+"""The base class and the state of orders that group records into rows, batches or clips."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 from recordfeed_engine.order.events import Order
 from recordfeed_engine.order.group_notes import Notes
 
-# Begins a state's numbers if it has notes. 0.1.0 began with `given`, which is always less.
+# A state's numbers begin with this marker if it has notes. Otherwise, and in cursors of 0.1.0,
+# they begin with `given`, which is always smaller.
 _HAS_NOTES = 1 << 40
 
 
 class Grouped(NamedTuple):
-    # The state of the records' order, before those that the next unit draws on. Its `emitted`,
-    # which counts through the epoch, keys a window's shuffle.
+    """A group's state. A resume goes back to `inner`, regroups, and drops what was `given`."""
+
+    # The inner order's state before the current record or window. Its `emitted`, which counts
+    # through the epoch, seeds the window's shuffle.
     inner: Any
-    given: int = 0  # of those, what is in earlier units: a record's tokens, or a window's units
-    notes: Notes | None = None  # on those records, unless none of them has been given
+    given: int = 0  # the record's tokens, or the window's units, that have been yielded already
+    notes: Notes | None = None  # describes that record or window; None while `given` is 0
 
     @property
     def epoch(self) -> int:

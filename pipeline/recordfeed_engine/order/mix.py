@@ -1,4 +1,4 @@
-"""An order made from several, each of which gives its share of every prefix."""
+"""Mixes several sources by weight, so that each has its share of any prefix of the stream."""
 
 import hashlib
 import heapq
@@ -22,13 +22,15 @@ _UNITS_PER_RUN = 4096
 
 
 class Ingredient(NamedTuple):
+    """One source of a mix."""
+
     name: str
     weight: float
     epochs: Epochs | None  # None while it is paused
 
 
 class Paused(NamedTuple):
-    """The place of a source with no weight, kept as the cursor had it. Empty if it has none yet."""
+    """The position of a source whose weight is 0, passed on unchanged from cursor to cursor."""
 
     stored: tuple[int, ...] = ()
 
@@ -37,7 +39,7 @@ class Paused(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A time in which the same sources run, with the same shares."""
+    """A stretch of the stream in which the same sources run, with the same weights."""
 
     running: tuple[int, ...]
     digest: int
@@ -59,14 +61,15 @@ class Mixed(NamedTuple):
 
 @dataclass(frozen=True)
 class Mix:
-    ingredients: Sequence[Ingredient]  # in the order of their names
-    stop_with_first: bool
+    ingredients: Sequence[Ingredient]  # sorted by name
+    stop_with_first: bool  # whether the mix ends when its first source is exhausted
     start_epoch: int
 
     def resumed(self, own: Sequence[int], places: Sequence[tuple[bool, Sequence[int]]]) -> Mixed:
-        """From the numbers of a Mixed, and for each source whether it ran, and its own numbers.
+        """Rebuild the mix's state from a cursor. With no numbers, return the first state.
 
-        With no numbers, that is the start.
+        `own` is what `Mixed.numbers` returned. `places` says, for each source, whether it was
+        running, and gives the numbers of its own state.
         """
         states: list[Any] = []
         running = []
@@ -78,30 +81,30 @@ class Mix:
                 continue
             order = epochs.order
             states.append(order.restore(numbers) if numbers else order.first(self.start_epoch))
-            spent = epochs.end_epoch is not None and states[-1].epoch >= epochs.end_epoch
-            if ran or self.stop_with_first or not spent:
+            exhausted = epochs.end_epoch is not None and states[-1].epoch >= epochs.end_epoch
+            if ran or self.stop_with_first or not exhausted:
                 running.append(source)
         phase, (digest, given) = self._phase(running), own or (0, 0)
         return Mixed(tuple(states), phase, given if digest == phase.digest else 0)
 
     def events(self, start: Mixed, readers: Sequence[Reader]) -> Iterator[Event | End]:
         supplies = {
-            source: _Supply(name, epochs.events(start.sources[source], [readers[source]]))
+            source: _SourceEvents(name, epochs.events(start.sources[source], [readers[source]]))
             for source, (name, _, epochs) in enumerate(self.ingredients)
             if epochs
         }
         dealer = _Dealer(start, supplies, len(self.ingredients))
         while running := dealer.state.phase.running:
-            spent = yield from dealer.deal(self._weights(running))
+            exhausted = yield from dealer.deal(self._weights(running))
             if self.stop_with_first:
-                yield End(dealer.state, "source_exhausted", self.ingredients[spent].name)
+                yield End(dealer.state, "source_exhausted", self.ingredients[exhausted].name)
                 return
-            phase = self._phase([source for source in running if source != spent])
+            phase = self._phase([source for source in running if source != exhausted])
             dealer.state = dealer.state._replace(phase=phase, given=0)
         yield End(dealer.state)
 
     def _weights(self, running: Sequence[int]) -> dict[int, int]:
-        """Whole numbers, from the weights as they were typed."""
+        """Scale the weights to integers, reading each as the decimal that the user typed."""
         typed = {source: Fraction(repr(self.ingredients[source].weight)) for source in running}
         total = sum(typed.values())
         return {source: max(_TOTAL_WEIGHT * each // total, 1) for source, each in typed.items()}
@@ -114,8 +117,12 @@ class Mix:
         return Phase(tuple(running), int.from_bytes(digest[:6]))
 
 
-def _tree(weights: dict[int, int], given: int) -> tuple[Table, int]:
-    """Huffman's, as it stands after `given` units, and its root. Ties go to the earlier."""
+def _huffman_tree(weights: dict[int, int], given: int) -> tuple[Table, int]:
+    """Build a Huffman tree of the weights, and return its nodes and its root.
+
+    Each node divides its units between its two children by their weights. Its counter is set to
+    where it stands after the mix has yielded `given` units. Ties go to the earlier source.
+    """
     heap = [(weight, source, ~source) for source, weight in weights.items()]
     heapq.heapify(heap)
     nodes: list[list[int]] = []
@@ -132,8 +139,8 @@ def _tree(weights: dict[int, int], given: int) -> tuple[Table, int]:
     return np.array(nodes, np.int64).reshape(-1, NODE_COLUMNS), heap[0][2]
 
 
-class _Supply:
-    """One source's events. It is asked for more only when it is due, so faults keep their place."""
+class _SourceEvents:
+    """One source's events. They are read only on its turn, so that faults keep their place."""
 
     def __init__(self, name: str, events: Iterator[Event | End]) -> None:
         self._name = name
@@ -141,6 +148,7 @@ class _Supply:
         self.run: Run | None = None
 
     def refill(self) -> Generator[Event, None, End | None]:
+        """Pass events on until `run` has units again. Return the End if the source has ended."""
         self.run = None
         try:
             for event in self._events:
@@ -159,24 +167,26 @@ class _Supply:
 
 
 class _Dealer:
-    def __init__(self, start: Mixed, supplies: dict[int, _Supply], sources: int) -> None:
+    """Takes units from the sources' current runs, in the order that the weights dictate."""
+
+    def __init__(self, start: Mixed, supplies: dict[int, _SourceEvents], sources: int) -> None:
         self.state = start
-        self._supplies = supplies
-        self._at_hand = np.zeros((sources, SUPPLY_COLUMNS), np.int64)
+        self._sources = supplies
+        self._run_table = np.zeros((sources, SUPPLY_COLUMNS), np.int64)
         self._runs: list[Run | None] = [None] * sources
         self._room = _UNITS_PER_RUN
 
     def deal(self, weights: dict[int, int]) -> Generator[Event, None, int]:
-        """Until a source is due that has ended. Returns that one."""
-        nodes, root = _tree(weights, self.state.given)
+        """Yield mixed runs until an exhausted source has its turn, and return that source."""
+        nodes, root = _huffman_tree(weights, self.state.given)
         while True:
             out = new_references(self._room)
             splits, dealt = (
                 np.empty(_UNITS_PER_RUN + 1, np.int64),
                 np.empty(_UNITS_PER_RUN, np.int64),
             )
-            taken = self._at_hand[:, NEXT].tolist()
-            count, due = mix_kernels.deal(nodes, root, self._at_hand, out, splits, dealt)
+            taken = self._run_table[:, NEXT].tolist()
+            count, due = mix_kernels.deal(nodes, root, self._run_table, out, splits, dealt)
             if count:
                 runs = tuple(self._runs)
                 states = _States(self.state, runs, taken, dealt[:count].copy())
@@ -186,20 +196,20 @@ class _Dealer:
                 )
             if due == FULL:
                 self._room *= 1 if count else 2
-            elif end := (yield from self._supplies[due].refill()):
+            elif end := (yield from self._sources[due].refill()):
                 sources = list(self.state.sources)
                 sources[due] = end.state
                 self.state = self.state._replace(sources=tuple(sources))
                 return due
             else:
-                run = self._runs[due] = self._supplies[due].run
+                run = self._runs[due] = self._sources[due].run
                 assert run is not None
                 splits_at = 0 if run.splits is None else run.splits.ctypes.data
-                self._at_hand[due] = run.references.ctypes.data, splits_at, 0, len(run)
+                self._run_table[due] = run.references.ctypes.data, splits_at, 0, len(run)
 
 
 class _States:
-    """The states within one run. Asked in ascending order, each costs only what has changed."""
+    """A mixed run's `state_after`. Calls in ascending order reuse the previous result."""
 
     def __init__(self, before: Mixed, runs: Sequence[Any], taken: list[int], dealt: Ints) -> None:
         self._before = self._last = before

@@ -1,8 +1,10 @@
-"""What an order is given of a file: references, and the faults between them.
+"""What a reader gives an order: references to a file's records, and the faults between them.
 
-A reference's address is valid while its `Hold` lives. That passes from a `Found` to the shuffle
-buffer, then to each `Run`, `Block` and job that refers to the record. A reference has no address
-if its file is mapped, if it comes from an index, or once its block is old. Its job then fetches it.
+A reference is a row whose columns `reference_kernels.py` defines. Its address is valid while its
+`Hold` lives. The hold passes from a `Found` to the shuffle buffer, and then to each `Run`, `Block`
+and job that refers to the record. A reference has no address if its file is mapped, if it comes
+from an index, or once its block has dropped its bytes. The job then fetches the record by its file
+and offset.
 """
 
 from dataclasses import dataclass
@@ -27,8 +29,8 @@ class Found:
 
     references: Table
     hold: Hold | None  # keeps their bytes at their addresses, if they have any
-    framing: int  # stored bytes around each record
-    nbytes: int  # that were read to find them
+    framing: int  # the size of each record's header and footer together
+    nbytes: int  # what this entry counts for in its reader's queue
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +39,14 @@ class Fault:
 
     error: Error
     number: int  # in its file
-    stand_in: Found | None  # can keep its place in an order, unless it is not known where it ends
-    loses_rest: bool = False
+    # A placeholder that keeps the record's place in a replay. None if its end is not known.
+    stand_in: Found | None
+    loses_rest: bool = False  # whether the rest of the file cannot be read either
     nbytes: int = KIB
 
 
 def claimed_bytes(size: int, memory: Allowance, more_bytes: int = 0) -> tuple[Hold, MutableBytes]:
-    """They are allocated only once the claim has been granted."""
+    """Claim `size + more_bytes`, then allocate `size` bytes. Return the hold and the bytes."""
     room: list[object] = []
     hold = memory.hold(size + more_bytes, room)
     room.append(data := np.empty(size + 1, np.uint8))
@@ -51,7 +54,7 @@ def claimed_bytes(size: int, memory: Allowance, more_bytes: int = 0) -> tuple[Ho
 
 
 def relocated(references: Table, memory: Allowance, more_bytes: int = 0) -> Hold:
-    """Copy the whole records that are held end to end, and point their references there."""
+    """Copy the held records into one new buffer, point their references at it, and hold it."""
     hold, data = claimed_bytes(reference_kernels.held_bytes(references), memory, more_bytes)
     reference_kernels.move_together(references, data)
     return hold

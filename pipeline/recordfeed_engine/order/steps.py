@@ -1,4 +1,4 @@
-"""Cuts units into steps, and steps into ranks' slices. Nothing else does."""
+"""Cuts an order's units into steps, and each step into one slice for every rank."""
 
 import logging
 from collections import Counter
@@ -22,7 +22,7 @@ log = logging.getLogger("recordfeed")
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 8 * MIB
 _MOST_STEPS_PER_BLOCK = 128
-_UNHELD_DISCOUNT = 8
+_UNHELD_DISCOUNT = 8  # a record that is not in memory counts as its size divided by this
 
 
 class Schedule(NamedTuple):
@@ -34,7 +34,7 @@ class Schedule(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """Units `start` to `stop` of its block. One with none only reports how the stream ended."""
+    """Units `start` to `stop` of a block. An empty step only reports how the stream ended."""
 
     before: State
     after: State
@@ -52,16 +52,16 @@ class Step:
         return self.end is not None or self.failure is not None
 
     def slice_of(self, rank: int, world_size: int) -> tuple[int, int]:
-        """A rank's units. Those of a short step are shared as evenly as they can be."""
+        """Return the range of a rank's units. A short step is shared as evenly as possible."""
         share, extra = divmod(self.stop - self.start, world_size)
         first = self.start + rank * share + min(rank, extra)
         return first, first + share + (rank < extra)
 
     def padded_slice_of(self, rank: int, width: int) -> tuple[Ints, int]:
-        """A rank's `width` units, and how many of them are its own rather than copies.
+        """Return a rank's `width` units, and how many of them are real rather than copies.
 
-        The ranks are filled in order, and those past the step's end begin the step again. So when
-        the ranks' batches are gathered, the real rows come first.
+        The ranks are filled in order, and the copies start again from the step's first unit. So
+        when the ranks' batches are gathered, the real rows come first.
         """
         size, first = self.stop - self.start, rank * width
         units = self.start + np.arange(first, first + width) % size
@@ -70,29 +70,30 @@ class Step:
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """A few whole steps, shared by all who need them."""
+    """A few whole steps with their references. All members of a feed read the same block."""
 
     steps: list[Step]
     references: Table
     splits: Ints | None  # as in a Run
     holds: object
-    nbytes: int  # that it keeps in memory
+    nbytes: int  # the memory that its references and held records take
 
     def without_bytes(self, memory: Allowance) -> "Block":
-        """Its records must then be fetched again."""
+        """Return a copy that keeps no record in memory, so that jobs must fetch them again."""
         references = self.references.copy()
         references[references[:, ADDRESS] > 0, ADDRESS] = 0
         size = references.nbytes
         return Block(self.steps, references, self.splits, memory.hold(size), size)
 
     def units(self, start: int, stop: int) -> tuple[Table, Ints | None]:
+        """Return the references of a range of units, and where each unit begins among them."""
         if self.splits is None:
             return self.references[start:stop], None
         splits = self.splits[start : stop + 1]
         return self.references[splits[0] : splits[-1]], splits - splits[0]
 
     def units_at(self, units: Ints) -> tuple[Table, Ints | None]:
-        """The same for any units, of which some may come twice."""
+        """Like `units`, but for a list of units, which may repeat."""
         if self.splits is None:
             return self.references[units], None
         starts, sizes = self.splits[units], self.splits[units + 1] - self.splits[units]
@@ -114,6 +115,8 @@ def log_skipped(error: Error) -> None:
 
 
 class Cutter:
+    """Collects an order's events into steps, and the steps into blocks."""
+
     def __init__(
         self, schedule: Schedule, start: State, limits: Limits, memory: Allowance, block_bytes: int
     ) -> None:
@@ -125,13 +128,13 @@ class Cutter:
         self._begin_block(start)
 
     def blocks(self, events: Iterator[Event | End]) -> Iterator[Block | Wait | None]:
-        """Blocks, and between them what must be waited for. None only lets other work run."""
+        """Yield blocks, and the order's waits. None only gives other work a turn on the thread."""
         try:
             for event in events:
                 if isinstance(event, End):
                     self._end(event)
                     break
-                # A full block has waited for this event, in case that it was the end.
+                # A full block is yielded only now, so that an End can be put on its last step.
                 if self._is_full():
                     yield self._block()
                 if isinstance(event, Run):
@@ -194,17 +197,19 @@ class Cutter:
         self._keep(run, kept, at)
 
     def _keep(self, run: Run, start: int, stop: int) -> None:
+        """Add units `start` to `stop` of the run to the block that is being built."""
         if start == stop:
             return
         if run.splits is not None:
             self._sizes.append(np.diff(run.splits[start : stop + 1]))
             start, stop = run.splits.item(start), run.splits.item(stop)
         self._tables.append(table := run.references[start:stop])
-        self._holds.append(run.holds)  # before a claim that may fail, since its steps are cut
+        # The run's holds come first: if the claim fails, the steps already cut are still delivered.
+        self._holds.append(run.holds)
         self._holds.append(self._memory.hold(table.nbytes))
 
     def _refuse_huge_step(self, more: int) -> None:
-        """Before all of it has been read."""
+        """Raise as soon as a step passes `--max-batch-bytes`, before all of it has been read."""
         self._step_bytes += more
         each = self._step_bytes // self._schedule.world_size
         self._limits.check("max_batch_bytes", each, "bytes of records in one batch")
@@ -215,7 +220,7 @@ class Cutter:
         if skip.is_new:
             log_skipped(skip.error)
             self._step.skipped.append(where := (skip.source, skip.epoch))
-            # Streams keep the whole count. This one only bounds a step that never fills.
+            # Each Stream counts its epoch's skips. This count only ends a step that never fills.
             self._errors = self._errors or Counter()
             self._errors[where] += 1
             if self._errors[where] > max_errors:

@@ -21,13 +21,14 @@ from recordfeed_engine.order.lengths import combine_lengths, separate_lengths
 from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, ROW_BYTES
 
 _COPIES_WHILE_ARRANGING = 4  # of a window's pieces
-_FULL_ROW = 1 << 40  # what a row's tokens weigh in each feature, whatever its length
+# Features with different row lengths are compared by scaling each one's full row to this.
+_FULL_ROW = 1 << 40
 
 
 class Arranged(NamedTuple):
     pieces: Table
     units: Ints  # the row or batch that each piece goes into
-    total: int  # how many of those there are
+    total: int  # the number of rows or batches
 
 
 class Arrangement(Protocol):
@@ -39,6 +40,8 @@ class Arrangement(Protocol):
 
 
 class BestFit(NamedTuple):
+    """Packs the longest piece first, each into the fullest row that has room for it."""
+
     longest: tuple[int, ...]  # a row's length, or its length for each feature
     max_segments: int
 
@@ -67,6 +70,8 @@ class BestFit(NamedTuple):
 
 
 class ByLength(NamedTuple):
+    """Sorts the pieces by length, and cuts them into batches of at most `max_tokens`."""
+
     max_tokens: int
     multiple: int
 
@@ -102,7 +107,7 @@ class Windowed(Group, ABC):
         notes: Notes,
         memory: Allowance,
     ) -> Iterator[Event]:
-        """Give one window's units, but for the first `before.given`."""
+        """Yield one window's units, leaving out the first `before.given` of them."""
 
     def epoch(self, start: Grouped, reader: Reader) -> Iterator[Event]:
         def units(after: Grouped) -> Iterator[Event]:
@@ -137,7 +142,7 @@ class Windows(Windowed):
     arrangement: Arrangement
     too_long: str
     draws: Draws
-    refusal: Callable[[Ints], Error]  # of the record with this reference, which is too long
+    refusal: Callable[[Ints], Error]  # makes the error for a reference that is too long
 
     def units(
         self,
@@ -165,7 +170,7 @@ class Windows(Windowed):
         yield Run(pieces, splits - splits[0], states, holds, before.epoch)
 
     def _fitting(self, records: Table, memory: Allowance) -> tuple[Table, TooLong]:
-        """Apply `too_long`, so that every piece fits a unit."""
+        """Skip, truncate, split or refuse the records that are too long, as `too_long` says."""
         limits = self.arrangement.longest
         lengths = separate_lengths(records[:, LENGTH], len(limits))
         over = np.flatnonzero((lengths > limits).any(axis=1))
@@ -181,7 +186,7 @@ class Windows(Windowed):
             return records, TooLong(len(over), int((lengths[over] - kept).sum()))
         [longest] = limits  # only records of one length can be split
         counts = -(-records[:, LENGTH] // longest)
-        # The hold ends at once. It only refuses a window that would not fit.
+        # This hold is dropped at once. It is made only to raise if the pieces would not fit.
         memory.hold(_COPIES_WHILE_ARRANGING * ROW_BYTES * int(counts.sum()))
         pieces = np.repeat(records, counts, axis=0)
         nth = np.arange(len(pieces)) - np.repeat(splits_of(counts)[:-1], counts)
@@ -191,6 +196,7 @@ class Windows(Windowed):
 
 
 def state_within(before: Grouped, after: Grouped, notes: Notes, count: int, given: int) -> Grouped:
+    """Return the state after `given` more units of a window that has `count` in all."""
     done = before.given + given
     if done == count:
         return after

@@ -1,7 +1,7 @@
 """A feed runs one order and cuts it into steps. Ranks with equal options share it.
 
-The order is a pure function, so sharing is only a cache: a follower that no feed can serve
-starts another at its own position, and gets the same bytes.
+The order is a pure function, so sharing is only a cache: a follower that no feed can serve starts
+another at its own position, and gets the same bytes.
 """
 
 from collections import deque
@@ -23,12 +23,13 @@ from recordfeed_engine.order.reference_kernels import ROW_BYTES
 from recordfeed_engine.order.steps import BLOCK_BYTES, Block, Cutter, Schedule
 from recordfeed_engine.stream.inputs import SourcePlan, SourceReader
 
-# A group shares for as long as it is within either of these, and its share of the budget. Clients
-# fetch ahead by steps, so one that is never kept waiting leads by that many, whatever their size.
+# The window: a feed keeps a block for a slow member while the block is within either of these
+# distances of the newest. The second is in steps, because clients prefetch a number of steps, so a
+# fast member leads by that many whatever their size.
 _WINDOW_PER_MEMBER, _WINDOW_STEPS = 32 * MIB, 48
-# Blocks that all have had are kept too, for a member that reconnects behind what it was sent.
+# The tail: blocks that every member has taken, kept for a member that reconnects a little behind.
 _TAIL_BYTES = 2 * BLOCK_BYTES
-_MOST_OF_BUDGET = 8
+_BUDGET_DIVISOR = 8  # the window and the tail are each limited to the budget divided by this
 _FEWEST_BLOCKS = 2
 
 
@@ -42,7 +43,9 @@ class FeedPlan:
 
 
 @dataclass(eq=False)
-class _Kept:
+class _KeptBlock:
+    """A block that a feed still has, with the feed's totals before it."""
+
     block: Block
     steps_before: int
     bytes_before: int
@@ -53,12 +56,12 @@ class Feed:
     def __init__(self, plan: FeedPlan, start: State, resources: Resources) -> None:
         self._plan = plan
         self._resources = resources
-        self._most_bytes = max(resources.budget.limit // _MOST_OF_BUDGET, 1)
-        self._tail_bytes = min(_TAIL_BYTES, self._most_bytes) if plan.members > 1 else 0
-        self._ahead: deque[_Kept] = deque()  # blocks that some member has yet to take
-        self._tail: deque[_Kept] = deque()
-        self._in_tail = self._steps_cut = self._bytes_cut = 0
-        self._steps: dict[State, tuple[_Kept, int]] = {}
+        self._most_bytes = max(resources.budget.limit // _BUDGET_DIVISOR, 1)
+        self._most_tail_bytes = min(_TAIL_BYTES, self._most_bytes) if plan.members > 1 else 0
+        self._ahead: deque[_KeptBlock] = deque()  # blocks that some member has yet to take
+        self._tail: deque[_KeptBlock] = deque()
+        self._bytes_in_tail = self._steps_cut = self._bytes_cut = 0
+        self._steps: dict[State, tuple[_KeptBlock, int]] = {}
         self._head: State | None = start  # where the next block will begin, if one will
         self._is_wanted = False
         self._wanted, self._changed = Signal(), Signal()
@@ -89,18 +92,21 @@ class Feed:
         return any(reader.on_storage for reader in self._readers)
 
     def lead(self, state: State) -> int | None:
-        """The steps that it has cut from this state on. None if it cannot serve that."""
+        """Return how many steps the feed is ahead of `state`, or None if it cannot serve it."""
         if found := self._steps.get(state):
             return self._steps_cut - found[0].steps_before - found[1]
         return 0 if state == self._head else None
 
     def is_near(self, state: State) -> bool:
-        """Far enough from the window's edge that joining will not end in starting over."""
+        """Return whether a follower at `state` could join without soon falling out again."""
         found = self._steps.get(state)
-        return found is None or self._depth(found[0]) <= 3 / 4
+        return found is None or self._lag(found[0]) <= 3 / 4
 
     async def take(self, state: State, member: Hashable) -> tuple[Block, int] | None:
-        """The block with the step after `state`, and that step's index; None if it is gone."""
+        """Return the block with the step after `state`, and that step's index in it.
+
+        Return None if the feed has dropped that block, or will never make it.
+        """
         while (found := self._steps.get(state)) is None:
             if self.failure:
                 raise self.failure.copy()
@@ -139,7 +145,7 @@ class Feed:
         try:
             while True:
                 item = await self._resources.compute.run(next, blocks)
-                await checkpoint_if_cancelled()  # once closed, it must begin no reader
+                await checkpoint_if_cancelled()  # a closed feed must not start readers
                 for reader in self._readers:
                     reader.resume()
                 if isinstance(item, Block):
@@ -156,7 +162,7 @@ class Feed:
             self._changed.notify()
 
     def _publish(self, block: Block) -> None:
-        kept = _Kept(block, self._steps_cut, self._bytes_cut)
+        kept = _KeptBlock(block, self._steps_cut, self._bytes_cut)
         self._ahead.append(kept)
         self._steps |= {step.before: (kept, index) for index, step in enumerate(block.steps)}
         self._steps_cut += len(block.steps)
@@ -168,36 +174,41 @@ class Feed:
         self._changed.notify()
 
     def _retire_blocks(self) -> None:
+        """Move blocks that nobody awaits to the tail, and drop the tail's oldest."""
         while self._ahead and not self._is_awaited(self._ahead[0]):
             self._tail.append(kept := self._ahead.popleft())
-            if self._tail_bytes and self._can_be_fetched_again(kept.block):
+            if self._most_tail_bytes and self._can_be_fetched_again(kept.block):
                 kept.block = kept.block.without_bytes(self.memory)
-            self._in_tail += kept.block.nbytes
-        while self._tail and self._in_tail >= self._tail_bytes:
+            self._bytes_in_tail += kept.block.nbytes
+        while self._tail and self._bytes_in_tail >= self._most_tail_bytes:
             block = self._tail.popleft().block
-            self._in_tail -= block.nbytes
+            self._bytes_in_tail -= block.nbytes
             for step in block.steps:
                 del self._steps[step.before]
 
-    def _is_awaited(self, kept: _Kept) -> bool:
+    def _is_awaited(self, kept: _KeptBlock) -> bool:
+        """Return whether some member has yet to take the block, and it is worth keeping."""
         return len(kept.seen_by) < self._plan.members and (
-            self._depth(kept) <= 1 or len(self._ahead) <= _FEWEST_BLOCKS
+            self._lag(kept) <= 1 or len(self._ahead) <= _FEWEST_BLOCKS
         )
 
-    def _depth(self, kept: _Kept) -> float:
-        """How far behind it is, where 1 is the window's edge."""
+    def _lag(self, kept: _KeptBlock) -> float:
+        """Return how far the block is behind the newest, where 1 is the window's edge."""
         size, steps = self._bytes_cut - kept.bytes_before, self._steps_cut - kept.steps_before
         within_either = min(size / (_WINDOW_PER_MEMBER * self._plan.members), steps / _WINDOW_STEPS)
         return max(within_either, size / self._most_bytes)
 
     def _can_be_fetched_again(self, block: Block) -> bool:
-        """Whether it holds large records, as from an object store, that a request each will get."""
+        """Return whether the block's records are plain, and large enough for a request each."""
         is_large = block.nbytes > len(block.references) * (LARGE_RECORD + ROW_BYTES)
         return is_large and all(reader.is_plain for reader in self._readers)
 
 
 class Follower:
-    """One response's way through the steps. `feeds` lists the server's feeds, by group."""
+    """Takes one response's blocks from whichever feed can serve its position.
+
+    `feeds` holds all of the server's feeds, by sharing key.
+    """
 
     def __init__(
         self,
@@ -220,9 +231,9 @@ class Follower:
         return self._feed is not None and self._feed.on_storage
 
     async def next_block(self) -> tuple[Block, int, LocalFiles]:
-        """A block, the index of the first step in it that comes next, and where its files are."""
+        """Return the next block, the index of its first step to deliver, and its feed's files."""
         while True:
-            await checkpoint_if_cancelled()  # once it has left, it must join no feed
+            await checkpoint_if_cancelled()  # a follower that has left must not join again
             feed = self._join(self._best_feed())
             if taken := await feed.take(self._state, self._member):
                 self._state = taken[0].steps[-1].after
@@ -239,19 +250,19 @@ class Follower:
                     del self._feeds[self._group]
 
     def _best_feed(self) -> Feed | None:
-        """The one that is furthest on, or else oldest, so that a group which has split rejoins."""
+        """Choose the feed that is furthest ahead, or else oldest, so that split ranks rejoin."""
         own, state = self._feed, self._state
         is_served = own is not None and own.lead(state) is not None
         leads = {}
         for feed in self._feeds.get(self._group, []):
-            # Whoever comes after an outage deserves a fresh try.
-            is_inviting = not feed.failure and (not is_served or feed.is_near(state))
-            if (feed is own or is_inviting) and (lead := feed.lead(state)) is not None:
+            # Never join a feed that has failed, since its storage may have recovered.
+            can_join = not feed.failure and (not is_served or feed.is_near(state))
+            if (feed is own or can_join) and (lead := feed.lead(state)) is not None:
                 leads[feed] = lead
         return max(leads, key=leads.__getitem__, default=None)
 
     def _join(self, feed: Feed | None) -> Feed:
-        """Given None, it starts one."""
+        """Follow this feed or, given None, start a new one."""
         if feed is None or feed is not self._feed:
             self.leave()
             if feed is None:

@@ -1,4 +1,4 @@
-"""Decodes one TFRecord file: inflate, then frame."""
+"""Turns one TFRecord file's stored bytes into records, by inflating and then framing them."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,7 +27,11 @@ _BLOCK_INFLATERS = {"SNAPPY": SnappyBlocks, "HADOOP_SNAPPY": HadoopBlocks}
 
 
 class FileDecoder:
-    """Starts at `place`. Only a plain file can be entered there; others inflate from the start."""
+    """Yields the records from `place` on.
+
+    A plain file is read from that offset. A compressed file is inflated from its start, and the
+    bytes before `place` are dropped.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class FileDecoder:
         try:
             for piece, more in self._inflater.inflate(data, last):
                 already_delivered = max(0, self._resume_offset - self._inflated)
-                self._count(len(piece))
+                self._count_inflated(len(piece))
                 items = self._framer.push(piece[already_delivered:])
                 if not more or self._framer.broken:
                     break
@@ -76,10 +80,11 @@ class FileDecoder:
         yield items, False
 
     def _held_bytes(self) -> int:
-        """A codec's window is charged to the stream as a record of its size would be."""
+        """Return the memory in use: the unfinished record's size, plus the codec's window."""
         return self._framer.pending_bytes + self._inflater.held_bytes
 
-    def _count(self, size: int) -> None:
+    def _count_inflated(self, size: int) -> None:
+        """Count inflated bytes, and raise if they pass `--max-inflation`."""
         self._inflated += size
         if self._inflated > _HARMLESS_INFLATION:
             what = f"times its size that {quoted(self._file.path)} inflates to"
@@ -88,7 +93,7 @@ class FileDecoder:
 
 
 def is_emptied(file: File) -> bool:
-    """Whether it has no bytes, though its name says that it is compressed."""
+    """Return whether the file has no bytes, though its name says that it is compressed."""
     return not file.size and file.path.lower().endswith(_ENDINGS_WITH_A_HEADER)
 
 
@@ -104,7 +109,10 @@ def open_tfrecord(
     declared: str,
     limits: Limits,
 ) -> FileDecoder:
-    """`head` is the file's first bytes, and `declared` the compression_type option."""
+    """Detect the file's compression from `head`, its first bytes, and return its decoder.
+
+    `declared` is the `compression_type` option, which must agree with what is detected.
+    """
     found = detect_compression(head)
     if declared and found is not None and declared not in (found, found.removeprefix("HADOOP_")):
         raise InvalidArgument(
@@ -125,16 +133,16 @@ def open_tfrecord(
 
 
 def holds_records(head: Bytes) -> bool | None:
-    """Whether a file that starts with these bytes is TFRecord. None if more of them might tell."""
+    """Return whether a file that starts with these bytes is TFRecord, or None if unsure."""
     codec = detect_compression(head) or ""
-    if codec in _BLOCK_INFLATERS:  # which are known by their first record
+    if codec in _BLOCK_INFLATERS:  # these are detected by finding a record in the first block
         return True
     start = _inflated_start(head, codec)
     return None if codec and len(start) < HEADER else starts_with_frame(start)
 
 
 def identify(path: str, head: Bytes) -> Error | None:
-    """What a file is, if that is known and it is not TFRecord."""
+    """Return an error that names the file's format, if that is a known one but not TFRecord."""
     head = head[:HEAD_BYTES]
     if holds_records(head):
         return None

@@ -16,7 +16,7 @@ _BAD_LENGTH = "the checksum of the record's length is wrong, so the rest of the 
 
 
 def frame(payload: bytes) -> bytes:
-    """The payload as one stored record."""
+    """Return the payload as TFRecord stores it, with its length and both checksums."""
     parts = (len(payload).to_bytes(8, "little"), payload)
     checksums = (kernels.checksum(np.frombuffer(part, np.uint8)) for part in parts)
     return b"".join(
@@ -25,9 +25,10 @@ def frame(payload: bytes) -> bytes:
 
 
 class Framer:
-    """Records are checked where they lie. Only one that spans two inputs is copied.
+    """Finds and checks the records in bytes that arrive in pieces of any size.
 
-    Where a file is lost from its very start, `identify` may say what it is instead.
+    Records are checked in place, and only one that spans two pieces is copied. If the very first
+    record is unreadable, `identify` may return an error that names the file's real format.
     """
 
     def __init__(
@@ -41,18 +42,19 @@ class Framer:
         is_mapped: bool = False,
     ) -> None:
         self._path = path
-        self._most_bytes = most_bytes  # that the whole file can hold
+        self._most_bytes = most_bytes  # the largest size that the file can inflate to
         self._limits = limits
         self._identify = identify
         self._checks_payloads = checks_payloads
         self._is_mapped = is_mapped
         self._pieces: list[Bytes] = []
         self._collected = 0
-        self.place = place
-        self.pending_bytes = 0
-        self.broken = False
+        self.place = place  # of the next record
+        self.pending_bytes = 0  # the full size of the unfinished record, or of its header
+        self.broken = False  # whether the rest of the file is lost
 
     def push(self, data: Bytes) -> list[Item]:
+        """Take the file's next bytes, and return the records and damage that they complete."""
         items: list[Item] = []
         while self._pieces and len(data) and not self.broken:
             missing = self.pending_bytes - self._collected
@@ -66,16 +68,18 @@ class Framer:
         return items
 
     def finish(self) -> list[Item]:
+        """Call this at the file's end. It returns damage if the last record is incomplete."""
         if self._pieces and not self.broken:
             return [self.lose_rest("the file is truncated inside this record")]
         return []
 
     def forget_unfinished(self) -> int:
-        """Drop the start of an unfinished record, and return the size that it needs in all."""
+        """Drop the start of an unfinished record, and return the bytes needed to go on."""
         size, self._pieces, self.pending_bytes = self.pending_bytes, [], 0
         return size
 
     def lose_rest(self, reason: str, is_surely_tfrecord: bool = False) -> Damage:
+        """Stop framing, and return the damage that stands for the rest of the file."""
         self.broken = True
         if self.place.offset == 0 and not is_surely_tfrecord:
             if other_format := self._identify():
@@ -108,10 +112,11 @@ class Framer:
                 return
             elif stop == kernels.INCOMPLETE:
                 if at < len(data):
-                    self._keep(data[at:], length % (1 << 64), items)
+                    self._keep_unfinished(data[at:], length % (1 << 64), items)
                 return
 
-    def _keep(self, start: Bytes, length: int, items: list[Item]) -> None:
+    def _keep_unfinished(self, start: Bytes, length: int, items: list[Item]) -> None:
+        """Keep the start of a record for the next `push`, unless its length is impossible."""
         size = HEADER if len(start) < HEADER else HEADER + length + FOOTER
         if length and self.place.offset + size > self._most_bytes:
             reason = f"the file is truncated: it cannot hold this record's {length:,} bytes"

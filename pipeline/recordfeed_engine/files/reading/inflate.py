@@ -1,4 +1,4 @@
-"""Tells a file's compression from its first bytes, and undoes it."""
+"""Detects a file's compression from its first bytes, and decompresses it."""
 
 import bz2
 import sys
@@ -34,11 +34,11 @@ COMPRESSIONS = tuple(MOST_RATIOS)
 
 _DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
-# Reads are multiples of this, and a library meets damage one unit at a time. It then sees the same
-# calls there however a file is read, so the same records survive the same damage.
+# Reads are multiples of this size, and damaged input reaches a codec one such unit at a time. The
+# codec therefore gets the same calls however a file is read, and the same records survive.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
-_STRIDE = 4 * READ_UNIT
+_SEVERAL_UNITS = 4 * READ_UNIT
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "BZIP2": bz2.BZ2Decompressor,
     "ZSTD": zstd.ZstdDecompressor,
@@ -49,11 +49,11 @@ _ZSTD_NEEDS = {"too much memory": "a window over 128 MiB", "Dictionary mismatch"
 
 
 class BrokenCompression(Exception):
-    """Raised once everything before the damage has been given out."""
+    """The compressed stream is damaged. All output before the damage has been yielded."""
 
 
 class UnreadCompression(Exception):
-    """The stream may well be sound, but uses something that is not read."""
+    """The stream may be sound, but uses an unsupported feature, such as a zstd dictionary."""
 
 
 class Inflater(Protocol):
@@ -61,24 +61,24 @@ class Inflater(Protocol):
     """The memory that its codec keeps between calls, where that is more than a little."""
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
-        """Yield bounded pieces, at least one, each with whether this input holds more."""
+        """Yield one or more pieces of bounded size, each with whether more will follow."""
 
     def finish(self) -> None:
-        """The file has ended: raise if it should not have."""
+        """Call this at the file's end. It raises if the compressed stream is incomplete."""
 
 
 def detect_compression(head: Bytes) -> str | None:
-    """`""` for a plain file, None if it is nothing that is read.
+    """Return the codec's name, an empty string for plain TFRecord, or None if it is neither.
 
-    The checksum comes first, since a plain record's length can spell a magic number.
+    The checksum is tried first, since a plain record's length can spell a magic number.
     """
     return "" if starts_with_frame(head) else codec_of(head[:READ_UNIT].tobytes())
 
 
 def inflater_for(compression: str) -> Inflater:
-    """For all but Snappy, whose blocks are bounded by a limit."""
+    """Return an inflater for any codec but Snappy, which `snappy.py` handles."""
     if compression in _DECOMPRESSORS:
-        return _Members(compression)
+        return _Bzip2OrZstd(compression)
     return _Deflate(compression) if compression else _Plain()
 
 
@@ -92,10 +92,11 @@ class _Plain:
         pass
 
 
-class _Members:
-    """Any number of bzip2 streams or zstd frames, with or without zero padding after them.
+class _Bzip2OrZstd:
+    """Inflates any number of bzip2 streams or zstd frames, which zeros may follow.
 
-    A failing call drops its output and cannot be repeated, so input waits for a whole unit.
+    A failing call drops its output and cannot be repeated. So the library is always given whole
+    READ_UNITs, and the same output is lost however the file was read.
     """
 
     def __init__(self, name: str) -> None:
@@ -155,7 +156,7 @@ class _Deflate:
     def __init__(self, name: str) -> None:
         self._name = name
         self._member: Any = None
-        self._takes_strides = True
+        self._tries_several_units = True
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
         pieces: list[bytes] = []
@@ -165,9 +166,11 @@ class _Deflate:
             if sum(map(len, pieces)) >= enough:
                 yield _joined(pieces), True
             if not is_within_unit:
-                if piece := self._stride(data[at : at + _STRIDE], most=2 * len(data)):
+                if piece := self._inflate_several_units(
+                    data[at : at + _SEVERAL_UNITS], most=2 * len(data)
+                ):
                     pieces.append(piece)
-                    at += _STRIDE
+                    at += _SEVERAL_UNITS
                     continue
                 rest, at = data[at : at + READ_UNIT], at + READ_UNIT
             piece, used, failure = self._step(rest)
@@ -183,10 +186,13 @@ class _Deflate:
         if self._member:
             raise _truncated(self._name)
 
-    def _stride(self, data: Bytes, most: int) -> bytes | None:
-        """Several units in one call, which takes the GIL less often. It is tried on a copy, so
-        that damage, a member's end or too much output is then met unit by unit."""
-        if not self._takes_strides or not self._member or len(data) < _STRIDE:
+    def _inflate_several_units(self, data: Bytes, most: int) -> bytes | None:
+        """Inflate several READ_UNITs in one call, which takes the GIL less often.
+
+        The call is made on a copy of the decompressor. If it meets damage, a member's end or too
+        much output, return None, and the caller goes through the same input unit by unit.
+        """
+        if not self._tries_several_units or not self._member or len(data) < _SEVERAL_UNITS:
             return None
         member = self._member.copy()
         with suppress(_DeflateError):
@@ -194,7 +200,7 @@ class _Deflate:
             if 0 < len(output) < most and not member.eof:
                 self._member = member
                 return cast(bytes, output)
-        self._takes_strides = False
+        self._tries_several_units = False
         return None
 
     def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
@@ -230,14 +236,14 @@ def _truncated(codec: str) -> BrokenCompression:
 
 
 def _joined(pieces: list[bytes]) -> Bytes:
-    """Empties the list."""
+    """Join the pieces into one array, and empty the list."""
     joined = b"".join(pieces)
     pieces.clear()
     return np.frombuffer(joined, np.uint8)
 
 
 def _salvage(member: Any, data: Bytes) -> bytes:
-    """A failing call drops its output. Go again byte by byte, to keep the records in it."""
+    """Repeat a failed call byte by byte, to recover the output that came before the damage."""
     pieces = []
     try:
         for at in range(len(data)):

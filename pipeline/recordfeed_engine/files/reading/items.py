@@ -1,4 +1,4 @@
-"""What reading a file yields, and the interface that turns stored bytes into it."""
+"""The chunks and damage that reading a file yields, and the interface of a file's decoder."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ HEAD_BYTES = 4 * KIB  # enough to tell what a file is
 
 
 class Place(NamedTuple):
-    """Where a record starts in its file: inflated bytes, and records, before it."""
+    """Where a record starts: its offset in the inflated file, and its number, counted from 0."""
 
     offset: int = 0
     number: int = 0
@@ -45,7 +45,7 @@ class Chunk:
         return self.data[self.bounds[index] + self.head : self.bounds[index + 1] - self.tail]
 
     def records(self, count: int | None = None) -> Records:
-        """A copy of the first `count` records, or of all, as the parser takes them."""
+        """Copy the first `count` records, or all, into the form that the parser takes."""
         bounds = self.bounds[: None if count is None else count + 1]
         sizes = np.diff(bounds) - self.head - self.tail
         data = np.empty(sizes.sum() + PADDING, np.uint8)
@@ -78,12 +78,12 @@ class Damage:
 
     @property
     def number(self) -> int:
-        """Of the first record that is lost; -1 if the fault is the whole file's."""
+        """The number of the first record that is lost, or -1 for a fault of the whole file."""
         return cast(int, self.error.details.get("record", -1)) // self.records_per_item
 
     @property
     def nbytes(self) -> int:
-        """About what it takes in a queue."""
+        """A rough size, by which queues count this item."""
         return KIB
 
 
@@ -106,4 +106,4 @@ class Decoder(Protocol):
     """The size of the record that it is still collecting."""
 
     def decode(self, data: Bytes, last: bool) -> Iterator[tuple[list[Item], bool]]:
-        """Yield a bounded amount at a time, each with whether this input holds more."""
+        """Yield items a bounded amount at a time, each list with whether more will follow."""

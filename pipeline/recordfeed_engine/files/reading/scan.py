@@ -1,4 +1,4 @@
-"""Goes through files once, as written, for counting, verifying and sampling."""
+"""Reads files once, without shuffling, to count, verify, sample, index or cache them."""
 
 from collections.abc import AsyncIterator, Iterable
 from types import TracebackType
@@ -17,16 +17,17 @@ _PARALLELISM = 16
 _WINDOWS_HELD = 5
 
 
-def _as_they_are(items: list[Item]) -> tuple[list[Item], bool]:
+def _pass_through(items: list[Item]) -> tuple[list[Item], bool]:
     return items, True
 
 
 class Scan:
-    """Yields (file index, item) with the files' items mixed, and None as each file's last item.
+    """Yields (file index, item), interleaving the files, with None as each file's last item.
 
-    `lanes=1` keeps the files in order. A failure that is not damage is yielded, not raised,
-    and ends only its own file. With `headers_only`, only where the records lie is wanted: their
-    payloads may be neither read nor checked.
+    `lanes=1` keeps the files in order. A failure that is not damage is yielded instead of that
+    None, and ends only its own file. With `headers_only`, the caller wants only the records'
+    places, so payloads may be neither read nor checked. With `needs_copies`, the data cache may
+    evict other files' copies to make room for these.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class Scan:
         self._files_left = len(chosen)
         self._lane_count = lanes = min(lanes, len(chosen))
         self._lanes: list[FileQueue[Item]] = []
-        plan = (FileQueue(index, Place(), _as_they_are) for index in chosen)
+        plan = (FileQueue(index, Place(), _pass_through) for index in chosen)
         window = resources.budget.look_ahead(source.storage.window)
-        # A mapped file can change under whoever reads its chunks, so most scans get copies of them.
+        # A mapped file can change after its records were checked, so a scan that wants payloads
+        # reads the original files into memory instead.
         self._pool = ReaderPool(
             source,
             plan,
@@ -70,7 +72,7 @@ class Scan:
         self._pool.reading.local.close()
 
     def abandon(self, index: int) -> None:
-        """Stop reading this file. Its last item is still to come."""
+        """Stop reading this file. Its queued items and its final None are still yielded."""
         for queue in self._lanes:
             if queue.index == index:
                 queue.wanted = False
@@ -85,7 +87,7 @@ class Scan:
             self._files_left -= 1
         if not self._lanes:
             raise StopAsyncIteration
-        self.queue = queue = self._lanes.pop(0)  # that of the item which was yielded last
+        self.queue = queue = self._lanes.pop(0)  # callers may inspect the last item's queue
         await self._pool.wait_for(queue)
         item = queue.entries.popleft()
         if isinstance(item, Chunk | Damage):
@@ -93,7 +95,7 @@ class Scan:
         return queue.index, item
 
     async def chunks(self) -> AsyncIterator[tuple[int, Chunk]]:
-        """Only the records; the first damage or failure is raised."""
+        """Yield only the chunks of records, and raise the first damage or failure."""
         async for index, item in self:
             if isinstance(item, Chunk):
                 yield index, item

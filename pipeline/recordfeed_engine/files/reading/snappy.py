@@ -18,6 +18,7 @@ _TRUNCATED = "the file is truncated inside a SNAPPY block"
 
 
 def expand(block: memoryview, admit: Admit) -> memoryview:
+    """Decompress one raw block, after `admit` has approved its declared size."""
     try:
         size = cramjam.snappy.decompress_raw_len(block)
         if not len(block) or size > MOST_SNAPPY_RATIO * len(block):
@@ -31,7 +32,7 @@ def expand(block: memoryview, admit: Admit) -> memoryview:
 
 
 class SnappyBlocks:
-    """An Inflater. A block may have any size, as those of `distributed_save` do."""
+    """An Inflater for TensorFlow's Snappy. `distributed_save` writes blocks of any size."""
 
     held_bytes = 0
 
@@ -59,7 +60,7 @@ class SnappyBlocks:
             raise BrokenCompression(_TRUNCATED)
 
     def _next_block(self) -> memoryview | None:
-        """Expanded, if all of it has arrived."""
+        """Return the next block decompressed, or None if it has not all arrived."""
         if len(self._pending) < _LENGTH:
             return None
         end = _LENGTH + int.from_bytes(self._pending[:_LENGTH])
@@ -79,7 +80,7 @@ class SnappyBlocks:
 
 
 class HadoopBlocks(SnappyBlocks):
-    """The blocks come in groups, each after the size that it expands to."""
+    """An Inflater for Hadoop's Snappy, in which each group of blocks follows its plain size."""
 
     _left_in_group = 0
 

@@ -38,21 +38,21 @@ class Source:
         return open_tfrecord(file, head, place, self.compression_type, self.limits)
 
     def unshuffled_turns(self) -> tuple[int, int]:
-        """With `shuffle: false`: how many files take turns, and the records in one turn."""
+        """Return how many files take turns under `shuffle: false`, and the records per turn."""
         return 1, 1 << 62
 
     def check_count(self, index: int, records: int) -> None:
-        """Told how many records a whole file held, damaged ones included."""
+        """Raise if a file's number of records, damaged ones included, is not as declared."""
         if self.declared_counts and records != (declared := self.declared_counts[index]):
             path = self.files[index].path
             message = f"holds {records:,} records, but dataset_info.json declares {declared:,}"
             raise DataLoss(f"{quoted(path)} {message}", file=path)
 
     def check_epoch(self, records: int) -> None:
-        """Told how many records a whole epoch held, for a source that knows what to expect."""
+        """Raise if an epoch's number of records is wrong. Only snapshots declare one."""
 
     def shard(self, index: int, count: int) -> Self:
-        """Every `count`-th file. All who ask share one copy."""
+        """Return the source of every `count`-th file from `index`. The result is cached."""
         if count == 1:
             return self
         if (index, count) not in self._shards:
@@ -63,7 +63,7 @@ class Source:
 
     @property
     def local_storage(self) -> LocalStorage:
-        """Only where the storage `is_local`."""
+        """The storage as a LocalStorage. Use this only if `storage.is_local`."""
         assert isinstance(self.storage, LocalStorage)
         return self.storage
 
@@ -77,14 +77,14 @@ class Source:
 
     @cached_property
     def digests(self) -> tuple[int, str, str]:
-        """The number of files, their names and their sizes: equal for copies on any server."""
+        """The number of files, and digests of their names and sizes, the same on any server."""
         names = _digest("\0".join(file.path for file in self.files))
         sizes = _digest(",".join(str(file.size) for file in self.files))
         return len(self.files), names[:12], sizes[:12]
 
     @cached_property
     def identity(self) -> str:
-        """Equal for two sources on this server only if they hold the very same records."""
+        """A digest that two sources on this server share only if their records are the same."""
         versions = _digest("\0".join(file.version for file in self.files))
         manner = self.compression_type, self.declared_counts
         return _digest(ascii((self.storage.root, self.digests, versions, manner)))

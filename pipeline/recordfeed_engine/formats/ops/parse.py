@@ -135,7 +135,7 @@ def _run_op(
 def _op_outputs(
     column: Column, feature: Feature, scalar: bool, is_sequence: bool
 ) -> dict[str, Tensor]:
-    """A scalar input has no batch axis."""
+    """Return one feature as the op's named outputs. A scalar input gets no batch axis."""
 
     def batched(tensor: Tensor) -> Tensor:
         return tensor.reshape(tensor.shape[scalar:])

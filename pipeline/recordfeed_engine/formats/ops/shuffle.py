@@ -1,4 +1,4 @@
-"""RandomShuffle."""
+"""TensorFlow's RandomShuffle op, applied to a tensor that arrives in a request."""
 
 import secrets
 from typing import Annotated, Any

@@ -31,7 +31,11 @@ _BYTES_PER_CELL = 32
 
 @dataclass(slots=True)
 class Components:
-    """The tables have a row for each component, and `dims` one for each element."""
+    """Where a batch's components lie in `data`.
+
+    `dims` has a row for each element, with every component's rank and sizes from its entry in
+    `columns` on. The other tables have a row for each component, and a column for each element.
+    """
 
     data: Bytes
     columns: Sequence[int]
@@ -50,7 +54,7 @@ class Components:
         return self.dims[:, first : first + rank]
 
     def numbers(self, components: int | Ints, dtype: DType) -> Array:
-        """Flat, one component after another."""
+        """Return the values of these components as one flat array, component by component."""
         out = self._bytes(components)
         return out != 0 if dtype is BOOL else out.view(dtype.numpy)
 
@@ -89,7 +93,7 @@ class Locator:
         self.columns: list[int] = self._wanted[:, COLUMN].tolist()
 
     def locate(self, records: Records, admit: Admit) -> Components:
-        """Raises Unparsable."""
+        """Find every element's components. Raise Unparsable if any does not fit its member."""
         if self._source.has_tensor_metadata:
             records = self._expanded(records, admit)
         count, width = len(records), len(self._members)
@@ -132,45 +136,45 @@ class Locator:
         return DataLoss(f"the member {quoted(member.name)} {how}", feature=member.name)
 
     def _expanded(self, records: Records, admit: Admit) -> Records:
-        """The TensorMetadata form, rewritten as version 1 is without compression."""
+        """Rewrite version 1's Snappy elements as uncompressed version 1 elements."""
         expanded, faults = [], dict[int, Error]()
-        metadata, cuts = None, list[tuple[bytes, int, int]]()
+        metadata, spans = None, list[tuple[bytes, int, int]]()
         for index in range(len(records)):
             record = records[index]
             end = LENGTH + int.from_bytes(record[:LENGTH], "little")
             try:
                 if record[LENGTH:end] != metadata:  # it seldom changes
-                    cuts, metadata = self._cuts(record[LENGTH:end]), record[LENGTH:end]
+                    spans, metadata = self._spans(record[LENGTH:end]), record[LENGTH:end]
                 block = snappy.expand(memoryview(record)[end + LENGTH :], admit)
-                if len(block) != cuts[-1][2]:
+                if len(block) != spans[-1][2]:
                     raise DataLoss("its tensors do not have the sizes in its TensorMetadata")
             except (DataLoss, BrokenCompression) as damage:
                 faults[index] = DataLoss(str(damage))
                 continue
-            tensors = [head + block[start:stop] for head, start, stop in cuts]
+            tensors = [head + block[start:stop] for head, start, stop in spans]
             expanded.append(bytes(LENGTH) + SnapshotRecord(tensor=tensors).SerializeToString())
         if faults:
             raise Unparsable(faults)
         return Records.of(expanded)
 
-    def _cuts(self, metadata: bytes) -> list[tuple[bytes, int, int]]:
-        """For each component: what makes a TensorProto of it, and its span in the block."""
+    def _spans(self, metadata: bytes) -> list[tuple[bytes, int, int]]:
+        """Return, for each component, its TensorProto's header and its span in the block."""
         listed = parsed(SnapshotTensorMetadata, metadata, "its TensorMetadata").tensor_metadata
         sizes = [each.tensor_size_bytes for each in listed]
         if len(sizes) != len(self._members) or min(sizes) < 0:
             raise DataLoss("its TensorMetadata does not fit the snapshot's components")
-        cuts = []
+        spans = []
         for index, stop in enumerate(accumulate(sizes)):
             head = b""
             if self._numeric[index]:
                 shape = shape_fields([dim.size for dim in listed[index].tensor_shape.dim])
                 proto = TensorProto(dtype=self._members[index].stored_dtype, tensor_shape=shape)
                 head = proto.SerializeToString() + _content_tag(sizes[index])
-            cuts.append((head, stop - sizes[index], stop))
-        return cuts
+            spans.append((head, stop - sizes[index], stop))
+        return spans
 
 
 def _content_tag(size: int) -> bytes:
-    """What precedes a `tensor_content` of this size."""
+    """Return the protobuf tag and length that precede a `tensor_content` of this size."""
     *first, last = (size >> shift & 0x7F for shift in range(0, size.bit_length() or 1, 7))
     return bytes([0x22, *(group | 0x80 for group in first), last])

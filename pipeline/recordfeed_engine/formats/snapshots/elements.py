@@ -18,7 +18,7 @@ _FIELD_1, _DTYPE_FIELD = 0x0A, 0x08
 
 
 def compression_of(head: Bytes, version: int) -> str:
-    """Told from a data file's first bytes, since only `distributed_save` records it."""
+    """Detect the codec from a file's first bytes, since only `distributed_save` records it."""
     if version == 2:
         found = detect_compression(head) if len(head) else ""
         return found if found in ("", "GZIP", "ZLIB") else "SNAPPY"
@@ -32,7 +32,7 @@ def compression_of(head: Bytes, version: int) -> str:
 
 
 class LengthFramer(Framer):
-    """Version 1 records, which have no checksums."""
+    """Frames version 1 records, which have a length but no checksums."""
 
     def _scan(self, data: Bytes, items: list[Item]) -> None:
         self._pieces, self.pending_bytes = [], 0
@@ -96,7 +96,7 @@ class ElementDecoder:
                         elements += self._group(item)
                     else:
                         elements.append(replace(item, records_per_item=self._width))
-                self._check(pending := self._bytes + self._inner.pending_bytes)
+                self._check_size(pending := self._bytes + self._inner.pending_bytes)
             except TooLarge as error:
                 self.done = True
                 yield [*elements, Damage(error)], False
@@ -114,9 +114,9 @@ class ElementDecoder:
             if self._records == self._width:
                 bounds = np.array([0, self._bytes])
                 yield self._elements(np.concatenate(self._pieces), bounds, self._first)
-                self._forget()
+                self._drop_unfinished()
         else:
-            self._forget()
+            self._drop_unfinished()
         bounds = chunk.bounds[lead :: self._width].copy()
         if len(bounds) > 1:
             yield self._elements(chunk.data, bounds, chunk.place(lead))
@@ -125,19 +125,19 @@ class ElementDecoder:
             self._collect(chunk, rest, len(chunk))
 
     def _elements(self, data: Bytes, bounds: np.ndarray, first: Place) -> Chunk:
-        self._check(int(np.diff(bounds).max()))
+        self._check_size(int(np.diff(bounds).max()))
         return Chunk(data, bounds, Place(first.offset, first.number // self._width), 0, 0)
 
     def _collect(self, chunk: Chunk, start: int, stop: int) -> None:
         self._pieces.append(chunk.data[chunk.bounds[start] : chunk.bounds[stop]])
         self._records += stop - start
         self._bytes += len(self._pieces[-1])
-        self._check(self._bytes)
+        self._check_size(self._bytes)
 
-    def _forget(self) -> None:
+    def _drop_unfinished(self) -> None:
         self._pieces, self._records, self._bytes = [], 0, 0
 
-    def _check(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size > self._limits.max_record_bytes:
             what = f"bytes in an element of {quoted(self._path)}"
             self._limits.check("max_record_bytes", size, what, file=self._path)

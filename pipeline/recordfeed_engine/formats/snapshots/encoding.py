@@ -1,9 +1,10 @@
-"""A batch as one stored element. Each is compressed by itself, so threads share the work."""
+"""Encodes a batch as one stored element. Each is compressed alone, so jobs run in parallel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cramjam
 from zlib_ng import zlib_ng
 
 from recordfeed_engine.batch.messages.base import admit_beside
@@ -25,7 +26,6 @@ from recordfeed_engine.core.tensors.types import (
     parts_of,
 )
 from recordfeed_engine.files.reading.framing import frame
-from recordfeed_engine.formats.snapshots import snappy
 from recordfeed_engine.formats.snapshots.kernels import LENGTH
 from recordfeed_engine.formats.snapshots.members import VARIANT, Keys, Member, Value, member_of
 from recordfeed_engine.formats.snapshots.messages import SnapshotRecord, SnapshotTensorMetadata
@@ -35,7 +35,7 @@ from recordfeed_engine.formats.snapshots.variants import variant_fields
 # of zeros, stays within the default --max-inflation.
 _BLOCK = 128 * KIB
 _GZIP_LEVEL, _GZIP_WINDOW = 3, 31
-# What protobuf and the framing hold at once, and what writing a string's length takes.
+# Encoding holds this many copies of a batch at once, and this many more bytes for each string.
 _COPIES, _BYTES_PER_STRING = 5, 160
 
 
@@ -92,11 +92,11 @@ def _encoded(features: Features, version: int, compression: str) -> bytes:
     blocks = (memoryview(data)[start : start + _BLOCK] for start in range(0, len(data), _BLOCK))
     if compression == "GZIP":
         return b"".join(zlib_ng.compress(block, _GZIP_LEVEL, _GZIP_WINDOW) for block in blocks)
-    return b"".join(len(block).to_bytes(4) + block for block in map(snappy.compress, blocks))
+    return b"".join(len(block).to_bytes(4) + block for block in map(_snappy, blocks))
 
 
 def _stored_values(features: Features) -> Iterator[tuple[Keys, Value]]:
-    """TensorFlow stores a dict by sorted key. A padded feature is a dict of its two parts."""
+    """Yield values by sorted key, as TensorFlow stores a dict. A padded feature gives two."""
     for name in sorted(features):
         if isinstance(feature := features[name], Padded):
             yield (name, "lengths"), feature.lengths
@@ -118,7 +118,11 @@ def _with_tensor_metadata(tensors: dict[Keys, dict[str, Any]]) -> bytes:
             )
         shape = fields["tensor_shape"]
         metadata.tensor_metadata.add(tensor_shape=shape, tensor_size_bytes=len(pieces[-1]))
-    return _record(metadata.SerializeToString()) + _record(snappy.compress(b"".join(pieces)))
+    return _record(metadata.SerializeToString()) + _record(_snappy(b"".join(pieces)))
+
+
+def _snappy(data: bytes | memoryview) -> bytes:
+    return bytes(cramjam.snappy.compress_raw(data))
 
 
 def _serialized(fields: dict[str, Any]) -> bytes:

@@ -72,7 +72,7 @@ class Finder:
         dtypes = list(metadata.dtype)
         if members is not None and dtypes != [member.stored_dtype for member in members]:
             raise self._loss(f"{SPEC_FILE} and {METADATA_FILE} list different components")
-        # Only `save` counts, and only `save` stores a spec.
+        # Only `Dataset.save` counts elements and stores a spec. Without a spec, 0 means unknown.
         total = metadata.num_elements if metadata.num_elements >= (spec is None) else None
         shards, in_turns = await self._disk.run(self._run_files, metadata.run_id, total)
         compression = None
@@ -87,6 +87,7 @@ class Finder:
         return Snapshot(source, dtypes, members, await self._summary(metadata.run_id), paths)
 
     async def _distributed(self, stored: bytes) -> Snapshot:
+        """Open a snapshot that `distributed_save` wrote."""
         try:
             metadata: Any = text_format.Parse(stored, DistributedMetadata())
         except (text_format.ParseError, ValueError):
@@ -133,7 +134,10 @@ class Finder:
         )
 
     def _metadata_folder(self, path: str) -> str:
-        """`Dataset.snapshot` and the legacy writer put theirs one level down, under a hash."""
+        """Return the folder that holds the metadata file.
+
+        `Dataset.snapshot` and the legacy writer put it one level down, in a folder named by a hash.
+        """
         if not isinstance(self._storage.find(path), Folder):
             raise NotFound(f"there is no snapshot folder {quoted(path)}", option="snapshot_path")
         self._folder = path
@@ -155,7 +159,7 @@ class Finder:
         raise NotFound(message, option="snapshot_path")
 
     def _run_files(self, run_id: str, total: int | None) -> tuple[list[list[File]], bool]:
-        """The files of each shard, and whether shards take turns."""
+        """Return the files of each shard, and whether the shards take turns."""
         run = join(self._folder, run_id)
         if not self._has(run_id):
             if total == 0:
@@ -166,7 +170,7 @@ class Finder:
         folders = sorted(child.path for child, _ in self._matching(run, _SHARD))
         shards = [self._data_files(folder) for folder in folders]
         for folder, files in zip(folders, shards, strict=True):
-            if not files or not all(file.size for file in files):  # made only for an element
+            if not files or not all(file.size for file in files):  # TensorFlow writes no empty one
                 raise self._loss(f"a file in {quoted(folder)} is missing or empty")
         if total and not shards:
             raise self._loss(f"it declares {total:,} elements, but has no shard")
@@ -181,7 +185,7 @@ class Finder:
         return [files[number] for number in range(len(files))]
 
     def _chunks(self) -> dict[File, int]:
-        """In order, each with the count that its name declares."""
+        """Return the chunk files in order, each with the element count that its name declares."""
         if self._has("ERROR") or not self._has("DONE"):
             raise self._loss("it has an ERROR file, or no DONE file: its writers did not finish")
         if not self._has("chunks"):
@@ -197,7 +201,7 @@ class Finder:
     def _matching(
         self, folder: str, name: re.Pattern[str]
     ) -> list[tuple[File | Folder, list[int]]]:
-        """Each entry comes with the numbers in its name."""
+        """Return the folder's entries that match `name`, each with the numbers in its name."""
         found = []
         for child in self._storage.children(folder, lambda child: bool(name.fullmatch(child))):
             self._listed += 1

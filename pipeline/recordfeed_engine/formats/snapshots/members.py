@@ -29,7 +29,9 @@ _SPARSE_CLASS, _RAGGED_CLASS = 1, 3
 
 @dataclass(frozen=True)
 class Member:
-    keys: Keys  # the way to it through the element's dicts and tuples
+    """One leaf of an element's structure: a dense, ragged or sparse tensor."""
+
+    keys: Keys  # its path through the element's dicts and tuples
     kind: str  # dense, ragged or sparse
     dtype: DType
     shape: Shape | None  # -1 is a size that varies, and None a rank that does
@@ -49,7 +51,7 @@ class Member:
         return f"{self.kind} {self.dtype.name} {shape}"
 
     def widened(self, other: "Member") -> "Member":
-        """With a shape that covers the other's too."""
+        """Return this member with a shape that covers the other's shape too."""
         if self.shape == other.shape:
             return self
         if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
@@ -68,7 +70,7 @@ class Member:
         )
 
     def stacked(self) -> "Member":
-        """What a batch of these is."""
+        """Return the member that results from stacking several of these into a batch."""
         assert self.shape is not None
         if self.kind == "sparse":
             return replace(self, shape=(-1, *self.shape))
@@ -113,7 +115,7 @@ def dtype_numbered(keys: Keys, number: int) -> DType:
 
 
 def members_from_spec(spec: bytes) -> list[Member]:
-    """In the order in which their components are stored."""
+    """Return the members that a `dataset_spec.pb` lists, in their stored order."""
     return list(_members(parsed(StructuredValue, spec, SPEC_FILE), ()))
 
 
@@ -159,7 +161,7 @@ def _shape(proto: Any) -> Shape | None:
 
 
 def spec_of(members: Sequence[Member]) -> bytes:
-    """Nested dicts, for members that are sorted by their keys."""
+    """Return a `dataset_spec.pb` of nested dicts. The members must be sorted by their keys."""
     return bytes(StructuredValue(**_structure(members, 0)).SerializeToString())
 
 

@@ -51,7 +51,7 @@ def parsed(message: Any, data: bytes, what: str) -> Any:
 
 
 class TensorSummary(BaseModel):
-    """The shape and size are those in the first batch."""
+    """One tensor in `recordfeed.json`. Its shape and size are those of the first batch."""
 
     dtype: str
     tensor_shape: list[int]
@@ -60,7 +60,7 @@ class TensorSummary(BaseModel):
 
 
 class Summary(BaseModel):
-    """What TensorFlow's own files have no place for. TensorFlow ignores this one."""
+    """The contents of `recordfeed.json`, a file of our own that TensorFlow ignores."""
 
     summary_version: Literal[1] = 1
     run_id: str

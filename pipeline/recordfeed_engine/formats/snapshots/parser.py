@@ -36,9 +36,9 @@ from recordfeed_engine.formats.snapshots.variants import value_from_variants
 
 
 class ElementParser:
-    """With `batched`, a batch is one element as stored; otherwise its elements are stacked.
+    """Makes a batch from one element as stored, if `batched`, or by stacking several.
 
-    `kinds` gives the features of the stream that was written, if that is known.
+    `kinds` gives the kind of each feature of the stream that was saved, if that is known.
     """
 
     def __init__(
@@ -171,7 +171,7 @@ class ElementParser:
 
 
 def _rows_of(value: Value) -> int:
-    """-1 for a scalar."""
+    """Return the size of the value's first axis, or -1 for a scalar."""
     if isinstance(value, Ragged):
         return len(value.row_splits[0]) - 1
     shape = value.dense_shape.tolist() if isinstance(value, Sparse) else value.shape

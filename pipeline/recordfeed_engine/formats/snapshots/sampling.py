@@ -1,4 +1,4 @@
-"""Learns from a fixed sample what a snapshot does not declare: kinds, ranks and sizes."""
+"""Infers, from a fixed sample, the kinds and shapes that a snapshot does not declare."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,6 +34,7 @@ async def parser_for(snapshot: Snapshot, batched: bool, resources: Resources) ->
 
 
 def _unknown(position: int, dtype: int) -> Member:
+    """Return a placeholder for a member of which only the stored dtype is known."""
     keys = (str(position),)
     if dtype == VARIANT:  # all but its name will come from the first element
         return Member(keys, "variant", INT64, None)
@@ -41,7 +42,7 @@ def _unknown(position: int, dtype: int) -> Member:
 
 
 class _Survey:
-    """Damage is left for the stream to report, in its place."""
+    """Reads the first elements of a few files. It ignores damage, which the stream reports."""
 
     def __init__(self, source: SnapshotSource, members: Sequence[Member], batched: bool) -> None:
         self._source = source
@@ -49,7 +50,7 @@ class _Survey:
         self._batched = batched
         self._locator = Locator(source, members, sampled=False)
         self._seen: dict[int, Member] = {}
-        self._spent = 0
+        self._admitted_bytes = 0
 
     async def run(self, resources: Resources) -> list[Member]:
         files = [index for index, file in enumerate(self._source.files) if file.size]
@@ -67,9 +68,10 @@ class _Survey:
                         await resources.compute.run(self._add, item.records(int(count)))
                         if (taken := taken + item.nbytes) > quota:
                             break
-        return [self._settled(index) for index in range(len(self._members))]
+        return [self._inferred(index) for index in range(len(self._members))]
 
-    def _settled(self, index: int) -> Member:
+    def _inferred(self, index: int) -> Member:
+        """Return the member with its declared shape, or else with the shape that was sampled."""
         declared = self._members[index]
         if declared.shape is not None:
             return declared
@@ -82,7 +84,7 @@ class _Survey:
 
     def _add(self, records: Records) -> None:
         while len(records):
-            self._spent = 0
+            self._admitted_bytes = 0
             try:
                 return self._note(self._locator.locate(records, self._admit))
             except Unparsable as unparsable:
@@ -112,7 +114,7 @@ class _Survey:
                 return
 
     def _admit(self, size: int) -> None:
-        self._spent += size
+        self._admitted_bytes += size
         self._source.limits.check(
-            "max_batch_bytes", self._spent, "bytes to read the first elements"
+            "max_batch_bytes", self._admitted_bytes, "bytes to read the first elements"
         )

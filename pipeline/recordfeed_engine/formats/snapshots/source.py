@@ -68,12 +68,12 @@ class SnapshotSource(Source):
     version: int
     compression: str | None  # None: each file tells its own
     components: int
-    shards: int  # in the whole snapshot, of which `files` may be a share
-    in_turns: bool  # or one file after another
-    counts: Mapping[str, int]  # the elements of those files for which the snapshot says
+    shards: int  # the number in the whole snapshot; `files` may hold only some of them
+    in_turns: bool  # whether the shards give one element each in turn, or are read one by one
+    counts: Mapping[str, int]  # by path, the number of elements, where the snapshot declares it
     total: int | None
     skipping: bool = False
-    _found: dict[str, int] = field(default_factory=dict)
+    _counted: dict[str, int] = field(default_factory=dict)
 
     @property
     def has_tensor_metadata(self) -> bool:
@@ -103,15 +103,16 @@ class SnapshotSource(Source):
         if self.total is None or self.counts or len(self.files) < self.shards:
             return
         if self.skipping:  # the epoch may lack what was skipped, so go by where the files ended
-            if len(self._found) < self.shards:
+            if len(self._counted) < self.shards:
                 return
-            records = sum(self._found.values())
+            records = sum(self._counted.values())
         if records != self.total:
             message = f"{quoted(self.folder)}: {_disagreement(records, self.total)}"
             raise DataLoss(message, file=self.folder)
 
     def _check_file(self, path: str, elements: int) -> str | None:
-        self._found[path] = elements
+        """Note a file's number of elements, and describe any conflict with the declared one."""
+        self._counted[path] = elements
         expected = self.counts.get(path, elements)
         return None if elements == expected else _disagreement(elements, expected)
 

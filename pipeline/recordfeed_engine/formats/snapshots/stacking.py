@@ -12,7 +12,7 @@ from recordfeed_engine.formats.snapshots.members import Member, Value
 
 
 def stack_flat(values: Tensor, shapes: Table, batch: Member) -> Value:
-    """`values` are those of tensors with these shapes, end to end."""
+    """Stack tensors of these `shapes`, whose `values` are given flat and end to end."""
     assert batch.shape is not None
     rows, lengths = np.ones(len(shapes), np.int64), []
     for axis in range(batch.ragged_rank):
@@ -24,7 +24,7 @@ def stack_flat(values: Tensor, shapes: Table, batch: Member) -> Value:
 
 
 def stack_ragged(rows: Sequence[Tensor | Ragged], splits: DType) -> Ragged:
-    """Each becomes one row, so the ragged rank grows by one."""
+    """Make each value one row of a ragged tensor, whose ragged rank is one higher."""
     levels = [row.row_splits if isinstance(row, Ragged) else () for row in rows]
     values = [row.values if isinstance(row, Ragged) else row for row in rows]
     kinds = {(len(own), each.shape[1:]) for own, each in zip(levels, values, strict=True)}
@@ -47,7 +47,7 @@ def stack_sparse(rows: Sequence[Sparse]) -> Sparse:
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """Along their first axis."""
+    """Concatenate the tensors along their first axis."""
     if strings := [tensor for tensor in tensors if isinstance(tensor, Strings)]:
         sizes = np.concatenate([each.sizes for each in strings])
         return Strings(sizes, np.concatenate([each.data for each in strings]))

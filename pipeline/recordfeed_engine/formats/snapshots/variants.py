@@ -33,7 +33,7 @@ _RAGGED, _TENSOR = "RaggedTensorVariant", "tensorflow::Tensor"
 
 
 def variant_fields(value: Ragged | Sparse) -> dict[str, Any]:
-    """Of the TensorProto that holds a whole batch."""
+    """Return the fields of the variant TensorProto that stores this value."""
     if isinstance(value, Ragged):
         items = Strings.of([_item(_RAGGED, *value.row_splits, value.values)], ())
     else:
@@ -50,7 +50,10 @@ def _item(type_name: str, *tensors: Tensor) -> bytes:
 def value_from_variants(
     items: Sequence[bytes], shape: Shape, keys: Keys, splits: DType | None, admit: Admit
 ) -> Value:
-    """`items` fill a variant tensor of `shape`, which has an axis for each call of `batch`."""
+    """Decode a ragged or sparse value from the serialized items of a variant tensor.
+
+    `shape` is that tensor's. It has an axis for each time that the dataset was batched.
+    """
     variants = [parsed(Variant, item, "a variant") for item in items]
     names = {variant.type_name for variant in variants}
     if strange := names - {_RAGGED, _TENSOR}:
