@@ -8,7 +8,14 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument, Unavailable, quoted
+from recordfeed_engine.core.errors import (
+    DataLoss,
+    Error,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+    quoted,
+)
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.native.files import STATUS_BYTES
 from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints, Table
@@ -21,10 +28,12 @@ from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.files.reading.local_files import (
     ACCESS,
     BY_REQUEST,
+    NEEDS_COPY,
     BadCopy,
     LocalFiles,
 )
-from recordfeed_engine.files.storage.base import File
+from recordfeed_engine.files.storage.base import File, Storage
+from recordfeed_engine.files.storage.data_cache import Copy
 from recordfeed_engine.files.storage.mappings import disk_reads
 from recordfeed_engine.order.reference_kernels import (
     ADDRESS,
@@ -103,9 +112,7 @@ class Fetch:
         files = np.unique(self._file_rows[rows])
         if unprepared := local.unprepared(files):
             await resources.disk.run(local.prepare, unprepared)
-        for row in (
-            files[local.table[files, ACCESS] >= BY_REQUEST].tolist() if local.compressed else ()
-        ):
+        for row in files[local.table[files, ACCESS] == NEEDS_COPY].tolist():
             await self._copy_again(row, resources)
         if local.copies is not self._copies:
             self._copies = local.copies | self._copies
@@ -114,18 +121,14 @@ class Fetch:
 
         if len(rows := rows[local.table[self._file_rows[rows], ACCESS] < BY_REQUEST]):
             waits: list[bool] = []
-            is_slow = (
-                local.is_cold or not local.stored_at(self._file_rows.item(rows[0]))[1].is_on_disk
+            is_slow = local.is_cold or not (
+                local.copies or local.file_at(files.item(0))[1].is_on_disk
             )
             shares = np.array_split(rows, min(len(rows), _READS_IN_FLIGHT if is_slow else 1))
             reads = (partial(resources.disk.run, self._read_local, own, waits) for own in shares)
             await all_of(reads, _READS_IN_FLIGHT)
             local.is_cold = any(waits)
-            for row in self._file_rows[rows[self._states[rows] == MISSING]].tolist():
-                self._blame_copy(row)
-        for row in local.compressed.intersection(self._file_rows[self._states == MISSING].tolist()):
-            raise BadCopy(row, None)  # another job has given up its copy meanwhile
-        # For a local file, this finds out why its read fell short.
+        # For a local file or a copy, this finds out why its read fell short.
         requests = (partial(self._request, each) for each in self._neighbours())
         await all_of(requests, _READS_IN_FLIGHT)
 
@@ -144,11 +147,13 @@ class Fetch:
     def check_files(self) -> None:
         """Raises if a mapped file has changed, since its records may then be another version's."""
         scratch = np.zeros(_FILES_REMEMBERED, np.int64), np.empty(STATUS_BYTES, np.uint8)
-        row = fetch_kernels.changed_file(self._local.table, self._file_rows, self._states, *scratch)
-        if row >= 0:
+        files = self._local.table, self._file_rows, self._states
+        while (row := fetch_kernels.changed_file(*files, *scratch)) >= 0:
             self._blame_copy(row)
             source, file = self._local.file_at(row)
             source.local_storage.check(file)
+            scratch[0][:] = 0
+            self._states[(self._file_rows == row) & (self._states == MAPPED)] = READ  # it is sound
         if disk_reads() != self._reads_before and MAPPED in self._states:
             self._local.is_cold = True
 
@@ -199,13 +204,14 @@ class Fetch:
 
     def _blame_copy(self, row: int) -> None:
         """Raises BadCopy if this file's records were to come from a cached copy."""
-        if copy := self._copies.get(row) or self._local.copies.get(row):
+        if copy := self._copy_of(row):
             raise BadCopy(row, copy)
+
+    def _copy_of(self, row: int) -> Copy | None:
+        return self._copies.get(row) or self._local.copies.get(row)
 
     async def _copy_again(self, row: int, resources: Resources) -> None:
         """A compressed file's records can be had only from a copy, and that has gone."""
-        if row not in self._local.compressed:
-            return
         source, file = self._local.file_at(row)
         index = source.files.index(file)
         with suppress(InvalidArgument):
@@ -215,13 +221,23 @@ class Fetch:
             raise Unavailable(message, file=file.path)
 
     async def _request(self, rows: Ints) -> None:
-        source, file = self._local.file_at(self._file_rows.item(rows.item(0)))
+        row = self._file_rows.item(rows.item(0))
+        source, file = self._local.file_at(row)
+        if copy := self._copy_of(row):
+            try:
+                await self._request_from(*self._local.stored_at(row, copy), rows)
+            except (DataLoss, NotFound):
+                raise BadCopy(row, copy) from None
+        elif row in self._local.compressed:
+            raise BadCopy(row, None)  # another job has given up its copy meanwhile
+        else:
+            await self._request_from(source.storage, file, rows)
+
+    async def _request_from(self, storage: Storage, file: File, rows: Ints) -> None:
         offsets = self._references[rows, OFFSET]
         ends = offsets + HEADER + self._references[rows, SIZE] + FOOTER
         start, stop = offsets.item(0), min(int(ends.max()), file.size)
-        stored: Bytes = (
-            await source.storage.read(file, start, stop - start) if stop > start else NO_BYTES
-        )
+        stored: Bytes = await storage.read(file, start, stop - start) if stop > start else NO_BYTES
         self._keeps_alive.append(stored)
         self._references[rows, ADDRESS] = stored.ctypes.data + offsets - start + HEADER
         self._states[rows] = np.where(ends <= start + len(stored), READ, BAD_FRAME)

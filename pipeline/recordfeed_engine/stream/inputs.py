@@ -171,7 +171,7 @@ def _entries(
                 raise entry.error.copy()
             yield entry
     finally:
-        queue.wanted = False
+        queue.is_abandoned = True
 
 
 def _queue_for(
@@ -182,7 +182,7 @@ def _queue_for(
         place = plan.index.files[part.file].place(part.first)
     referrer = _Referrer(number, wanted.epoch, part, plan, memory)
     queue = FileQueue(part.file, place, referrer, _expected_end(plan, part))
-    queue.wanted = part.stop != part.first  # the file of an empty part need not even exist
+    queue.has_enough = part.stop == part.first  # the file of an empty part need not even exist
     return queue
 
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
+from typing import Self
 
 import numpy as np
 
@@ -33,11 +34,20 @@ UNKNOWN, BY_MAPPING, BY_READING, BY_REQUEST, NEEDS_COPY = range(5)
 _MOST_MAPPED_FILES, _MOST_TOUCHED_BYTES = 4096, 4 * GIB
 
 
-class BadCopy(Exception):
-    """A cached copy is damaged or gone. The file itself may well be sound."""
+class BadCopy(Error):
+    """A cached copy is damaged or gone. The file itself may well be sound.
 
-    def __init__(self, row: int, copy: Copy | None) -> None:
-        self.row, self.copy = row, copy
+    Whoever reads through a copy catches this, so no user sees it.
+    """
+
+    code = "unavailable"
+
+    def __init__(self, row: int, bad: Copy | None) -> None:
+        super().__init__("a copy in the data cache is damaged")
+        self.row, self.bad = row, bad
+
+    def copy(self) -> Self:
+        return type(self)(self.row, self.bad)
 
 
 class _Generation:
@@ -83,37 +93,35 @@ class LocalFiles:
         source = self._sources[number]
         return source, source.files[row - self.first_rows.item(number)]
 
-    def stored_at(self, row: int) -> tuple[LocalStorage, File]:
-        """What is read on this machine for a file: its copy, or else itself."""
+    def stored_at(self, row: int, copy: Copy | None) -> tuple[LocalStorage, File]:
+        """Where this copy lies or, given None, the local file itself."""
         source, file = self.file_at(row)
-        if source.cache and (copy := self.copies.get(row)):
-            return source.cache.storage, copy.file
-        return source.local_storage, file
+        return (
+            (source.cache.storage, copy.file)
+            if source.cache and copy
+            else (source.local_storage, file)
+        )
 
     def use_copy(self, row: int) -> Copy | None:
         """Blocks. From now on read the file's cached copy, if there is one."""
         source, file = self.file_at(row)
         if not source.cache or not (copy := source.cache.find(file)):
             return None
-        if source.compression_type not in (
-            "",
-            copy.compression.removeprefix("HADOOP_"),
-            copy.compression,
-        ):
+        codec = copy.compression
+        if source.compression_type not in ("", codec, codec.removeprefix("HADOOP_")):
             return None  # reading the original gives the error for that
-        if self.copies.get(row) != copy:
-            self._forget_copy(row, self.copies.get(row), is_bad=False)
-            with self._lock:
+        with self._lock:
+            if self.copies.get(row) != copy:
+                self._clear_row(row)
                 self.copies[row] = copy
-            if copy.compression:
-                self.compressed.add(row)
-            is_mappable = CAN_MAP and copy.file.is_on_disk
-            self._fill_row(row, BY_MAPPING if is_mappable else BY_READING)
+                if codec:
+                    self.compressed.add(row)
+                self._fill_row(row, BY_MAPPING if CAN_MAP and copy.file.is_on_disk else BY_READING)
         return copy
 
-    def forget_bad_copy(self, bad: BadCopy) -> None:
+    def forget_bad_copy(self, failure: BadCopy) -> None:
         """Blocks. The whole cache may have been emptied, so the other copies are checked too."""
-        self._forget_copy(bad.row, bad.copy, is_bad=True)
+        self._forget_copy(failure.row, failure.bad, is_bad=True)
         for row, copy in list(self.copies.items()):
             cache = self.file_at(row)[0].cache
             if cache and cache.storage.find(copy.file.path) != copy.file:
@@ -136,23 +144,26 @@ class LocalFiles:
         """Blocks."""
         for row in rows:
             self._locate(row)
-            is_wanted = self._maps_for_jobs and self.table[row, ACCESS] == BY_MAPPING
-            if is_wanted and not self.mapping(row) and row not in self.copies:
-                self.table[row, ACCESS] = BY_READING
+            if self._maps_for_jobs and self.table[row, ACCESS] == BY_MAPPING:
+                is_mapped = self.mapping(row, self.copies.get(row))
+                with self._lock:
+                    if not is_mapped and self.table[row, ACCESS] == BY_MAPPING:
+                        self.table[row, ACCESS] = BY_READING
 
-    def mapping(self, row: int) -> Mapping | None:
-        """Blocks. The file's mapping, or None if it is compressed, or better read into memory.
+    def mapping(self, row: int, copy: Copy | None) -> Mapping | None:
+        """Blocks. A mapping of this copy or, given None, of the file itself.
 
-        On a network file system only files of large records are mapped, and only so that a reader
-        can walk from one header to the next. Jobs read such records by pread.
+        It is None if that is compressed, is better read into memory, or is no longer what the row
+        stands for. On a network file system only files of large records are mapped, and only so
+        that a reader can walk from one header to the next. Jobs read such records by pread.
         """
-        if mapping := self.generation.mappings.get(row):
-            return mapping
         self._locate(row)
-        copy = self.copies.get(row)
-        if not copy and not may_map(*self.file_at(row)):
-            return None
-        storage, file = self.stored_at(row)
+        with self._lock:
+            if self.copies.get(row) != copy or not (copy or may_map(*self.file_at(row))):
+                return None
+            if mapping := self.generation.mappings.get(row):
+                return mapping
+        storage, file = self.stored_at(row, copy)
         try:
             with storage.opened(file) as descriptor:
                 header = np.frombuffer(os.pread(descriptor, HEADER, 0), np.uint8)
@@ -162,7 +173,7 @@ class LocalFiles:
         except Error:
             if not copy:  # whoever reads a copy that has gone will find out, and recover
                 raise
-        return mapping and self._keep(row, mapping)
+        return mapping and self._keep(row, copy, mapping)
 
     def note_touched(self, size: int) -> None:
         with self._lock:
@@ -188,42 +199,50 @@ class LocalFiles:
             cache.discard(copy.file.path)
         with self._lock:
             if copy and self.copies.get(row) == copy:
-                self.copies = self.copies.copy()
-                del self.copies[row]
-                self.table[row, [MAPPED_AT, ACCESS]] = 0, UNKNOWN
-                if mapping := self.generation.mappings.pop(row, None):
-                    self.generation.replaced.append(mapping)
+                self._clear_row(row)
 
     def _locate(self, row: int) -> None:
-        if self.table[row, ACCESS] != UNKNOWN:
+        if self.table[row, ACCESS] != UNKNOWN or self.use_copy(row):
             return
         source, file = self.file_at(row)
-        if self.use_copy(row):
-            return
-        if row in self.compressed:
-            self.table[row, ACCESS] = NEEDS_COPY
-        elif not source.storage.is_local:
-            self.table[row, ACCESS] = BY_REQUEST
-        else:
-            self._fill_row(
-                row, BY_MAPPING if file.is_on_disk and may_map(source, file) else BY_READING
-            )
-
-    def _fill_row(self, row: int, access: int) -> None:
-        storage, file = self.stored_at(row)
-        path, *version = storage.stamp(file)
-        self._paths.append(text := np.frombuffer(path + b"\0", np.uint8))
-        self.table[row, :STAMP_COLUMNS] = text.ctypes.data, *version
-        self.table[row, ACCESS] = access
-
-    def _keep(self, row: int, mapping: Mapping) -> Mapping:
         with self._lock:
+            if self.table[row, ACCESS] != UNKNOWN:  # another thread was quicker
+                return
+            if row in self.compressed:
+                self.table[row, ACCESS] = NEEDS_COPY
+            elif not source.storage.is_local:
+                self.table[row, ACCESS] = BY_REQUEST
+            else:
+                is_mappable = file.is_on_disk and may_map(source, file)
+                self._fill_row(row, BY_MAPPING if is_mappable else BY_READING)
+
+    def _keep(self, row: int, copy: Copy | None, mapping: Mapping) -> Mapping | None:
+        with self._lock:
+            if self.copies.get(row) != copy:
+                return None
             if len(self.generation.mappings) >= _MOST_MAPPED_FILES:
                 self._unmap_all()
             mapping = self.generation.mappings.setdefault(row, mapping)
             if self.table[row, ACCESS] == BY_MAPPING:
                 self.table[row, MAPPED_AT] = mapping.address
         return mapping
+
+    # The methods below are called with the lock held.
+
+    def _clear_row(self, row: int) -> None:
+        if row in self.copies:
+            self.copies = self.copies.copy()
+            del self.copies[row]
+        self.table[row, [MAPPED_AT, ACCESS]] = 0, UNKNOWN
+        if mapping := self.generation.mappings.pop(row, None):
+            self.generation.replaced.append(mapping)
+
+    def _fill_row(self, row: int, access: int) -> None:
+        storage, file = self.stored_at(row, self.copies.get(row))
+        path, *version = storage.stamp(file)
+        self._paths.append(text := np.frombuffer(path + b"\0", np.uint8))
+        self.table[row, :STAMP_COLUMNS] = text.ctypes.data, *version
+        self.table[row, ACCESS] = access
 
     def _unmap_all(self) -> None:
         """The mappings end when the last job that holds their generation does."""

@@ -265,14 +265,14 @@ class ReaderPool(Generic[Entry]):
         """Blocks."""
         local, row = self.reading.local, self.reading.first_row + queue.index
         copy = local.use_copy(row)
-        mapping = local.mapping(row) if copy or may_be_mapped else None
+        mapping = local.mapping(row, copy) if copy or may_be_mapped else None
         queue.has_copy = bool(copy and mapping)
         if not mapping or queue.place.offset > mapping.size:
             return None
         if copy and self._source.cache:
             queue.compression = copy.compression
             self._source.cache.hits += 1
-        return MappedReader(self.reading, queue, mapping)
+        return MappedReader(self.reading, queue, mapping, copy)
 
     def _check_count(self, queue: FileQueue[Entry]) -> None:
         if queue.records is not None:

@@ -39,7 +39,8 @@ class FileQueue(Generic[Entry]):
         self.records: int | None = place.number  # so far; None once the file's rest is lost
         self.compression = ""  # as its reader finds it
         self.has_copy = False  # the data cache has a plain copy of it, or is being given one
-        self.wanted = True
+        self.is_abandoned = False  # by the consumer
+        self.has_enough = False  # its part of the file has been read
         self.taken = False  # by the consumer
         self.on_storage = False  # its reader is waiting for bytes
         self.on_demand = False  # its next record is so large that it is not read ahead
@@ -47,15 +48,18 @@ class FileQueue(Generic[Entry]):
         self.has_ended = False
         self._make_entries = make_entries
 
+    @property
+    def wanted(self) -> bool:
+        return not (self.is_abandoned or self.has_enough)
+
     def entries_for(self, items: list[Item]) -> Sequence[Entry]:
         for last in items[-1:]:
             if isinstance(last, Chunk):
                 self.records = last.first.number + len(last)
             else:
                 self.records = None if last.loses_rest else last.number + 1
-        entries, wanted = self._make_entries(items)
-        if not wanted:
-            self.wanted = False
+        entries, wants_more = self._make_entries(items)
+        self.has_enough = not wants_more
         return entries
 
     def end(self, failure: Exception | None = None) -> None:

@@ -51,13 +51,15 @@ class MappedReader(Generic[Entry]):
 
     collecting = 0  # it never holds a record's bytes
 
-    def __init__(self, reading: Reading, queue: FileQueue[Entry], mapping: Mapping) -> None:
+    def __init__(
+        self, reading: Reading, queue: FileQueue[Entry], mapping: Mapping, copy: Copy | None
+    ) -> None:
         self._reading = reading
         self._queue = queue
         self._mapping = mapping
         self._row = reading.first_row + queue.index
-        self._copy = reading.local.copies.get(self._row)
-        self._storage, self._file = reading.local.stored_at(self._row)
+        self._copy = copy
+        self._storage, self._file = reading.local.stored_at(self._row, copy)
         self._framer = Framer(
             reading.source.files[queue.index].path,
             queue.place,
@@ -92,7 +94,7 @@ class MappedReader(Generic[Entry]):
         if local.copies.get(self._row) != self._copy and self._copy:
             raise BadCopy(self._row, self._copy)  # a job has found it so
         # Mappings are replaced now and then, to free their page tables.
-        self._mapping = local.mapping(self._row) or self._mapping
+        self._mapping = local.mapping(self._row, self._copy) or self._mapping
         start = self._framer.place.offset
         stop = min(start + self._stretch_size, self._mapping.size)
         is_wanted = reading.checks_payloads or (self._file.is_on_disk and not reading.headers_only)
@@ -135,7 +137,7 @@ class MappedReader(Generic[Entry]):
             if starts_with_frame(self._mapping.view()[:HEADER]):  # it was not cut meanwhile
                 self._queue.place = self._framer.place  # where the original would take over
                 return entries
-            self._queue.wanted = True
+            self._queue.has_enough = False
         raise BadCopy(self._row, copy)
 
     def _check_file(self) -> None:
@@ -164,6 +166,7 @@ class HeldReader(Generic[Entry]):
         self._offset = 0  # of the next stored byte that the decoder needs
         self._requests: deque[_Request] = deque()
         self._draft: Draft | None = None
+        self._is_closed = False
         self._items: list[Item] = []  # that were decoded last
 
     @property
@@ -207,19 +210,16 @@ class HeldReader(Generic[Entry]):
         while self._requests:
             if scope := self._requests.pop().scope:
                 scope.cancel()
+        self._is_closed = True
         if self._draft:
-            self._draft.close()
+            self._reading.resources.disk.run(self._draft.close)  # it may block; nobody awaits it
 
     def _write_copy(self, is_first: bool) -> None:
         """Blocks. Give the cache the frames just decoded. It takes only whole, sound files."""
         reading, queue, cache = self._reading, self._queue, self._reading.source.cache
         is_whole = queue.place == Place() and queue.expected_end is None
-        if (
-            cache
-            and is_first
-            and is_whole
-            and (queue.compression or not reading.source.storage.is_local)
-        ):
+        is_costly = queue.compression or not reading.source.storage.is_local
+        if cache and is_first and is_whole and is_costly:
             cache.misses += 1
             is_needed = reading.needs_copies and bool(queue.compression)
             self._draft = cache.begin(self._file, queue.compression, is_needed)
@@ -229,7 +229,7 @@ class HeldReader(Generic[Entry]):
                 for item in self._items
             )
             queue.has_copy = is_sound and (not self.is_done or draft.finish())
-            if not queue.has_copy:
+            if not queue.has_copy or self.is_done or self._is_closed:
                 draft.close()
                 self._draft = None
 

@@ -75,7 +75,7 @@ class Scan:
         """Stop reading this file. Its queued items and its final None are still yielded."""
         for queue in self._lanes:
             if queue.index == index:
-                queue.wanted = False
+                queue.is_abandoned = True
 
     def __aiter__(self) -> Self:
         return self
