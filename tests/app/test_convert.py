@@ -8,6 +8,8 @@ import json
 import lzma
 import os
 import signal
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -351,3 +353,14 @@ def test_a_conversion_that_is_stopped_leaves_the_old_set(here, stop):
     assert running.wait(60)
     assert records_in(*here.path.glob("out/[!.]*")) == old
     assert bool(list(here.path.glob("out/.*"))) == (stop == signal.SIGKILL)
+
+
+def test_two_files_in_a_process_that_has_not_imported_pandas(tmp_path):
+    lines = ['{"t":"a","m":{"s":0.5}}\n', '{"t":null,"m":{"s":null}}\n']
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.jsonl").write_text("".join(lines))
+    (tmp_path / "in/b.jsonl").write_text(lines[0])
+    command = [sys.executable, "-m", "recordfeed_server", "convert", "in", "out/x"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    stored = [as_dict(each) for each in records_in(*(tmp_path / "out").glob("x-*"))]
+    assert stored == [{"t": [b"a"], "m/s": [0.5]}, {}, {"t": [b"a"], "m/s": [0.5]}]

@@ -149,7 +149,10 @@ def _check_has_frames(column: Column, offsets: Offsets) -> None:
             "leave it out of offsets, or give it the kind ragged and the shape of one frame"
         )
     elif column.row_lengths or (column.is_list and column.kind == "ragged"):
-        problem = "has frames of varying sizes, and a clip's frames must all have one shape"
+        problem = (
+            "has frames of varying sizes, or is absent from some records; a clip's frames must "
+            "all have one shape, so give it a spec with that shape"
+        )
     elif column.gives_tokens and isinstance(offsets, tuple):
         problem = "is tokenized, so it takes one offset and not a list"
     else:

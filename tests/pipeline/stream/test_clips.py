@@ -348,3 +348,11 @@ def test_gzip_is_shuffled_globally_from_the_data_cache_even_if_a_copy_rots(tmp_p
         [again] = client.stream("a", **options)
     assert sorted(check_clips(batch, [9] * 3)) == all_clips([9] * 3)
     assert check_clips(again, [9] * 3) == check_clips(batch, [9] * 3)
+
+
+def test_an_empty_episode_does_not_spoil_the_inferred_spec(client, folder):
+    with recordfeed.Writer(folder / "part") as writer:
+        for frames in (9, 0, 5):
+            writer.write({"id": frames}, sequence_features={"act": np.ones((frames, 6))})
+    [batch] = client.stream(folder.name, num_epochs=1, clips={"offsets": {"act": 0}})
+    assert batch["act"].shape == (14, 6)

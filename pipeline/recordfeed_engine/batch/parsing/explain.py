@@ -75,7 +75,8 @@ class Explainer:
             self._hints[key] = _near_key(column, record)
         if hint := self._hints.get(key):
             return misfit(column, f"is required but missing; {hint}")
-        return _advise(column, "is required but missing", column.dtype.name)
+        problem = "is required but missing; a `default` in its spec would stand in for it"
+        return _advise(column, problem, column.dtype.name)
 
 
 def _objection(column: Column, stored: Any) -> InvalidArgument | None:

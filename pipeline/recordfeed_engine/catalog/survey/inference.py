@@ -121,7 +121,8 @@ class Survey(Census):
             if obstacle := _obstacle(seen):
                 message = f"{obstacle}, so no spec fits it; name the features that you want"
                 raise InvalidArgument(f"feature {quoted(seen.name)} {message}", feature=seen.name)
-        return self._named(chosen, spelled_out)
+        # Clips take a record that lacks a feature list for an episode with no frames.
+        return self._named(chosen, spelled_out, bool(getattr(options, "clips", None)))
 
     def all_specs(self) -> Specs:
         """As for `auto`, but passing over features that no spec fits; the statistics show them."""
@@ -163,13 +164,16 @@ class Survey(Census):
         why = f"none of the {self.records:,} records has one" if self.records else "no records"
         raise InvalidArgument(f"no features can be inferred: {why}")
 
-    def _named(self, chosen: list[Seen], taken: set[str]) -> Specs:
+    def _named(
+        self, chosen: list[Seen], taken: set[str], lists_may_be_absent: bool = False
+    ) -> Specs:
         """A feature list gives way to a feature of the same name."""
         specs: Specs = {option: {} for option in SECTIONS}
         taken = taken | {seen.name for seen in chosen if not seen.is_list}
         reserved = taken | {seen.name for seen in chosen}
         for seen in chosen:
-            output, spec = seen.name, _spec(seen, self.records)
+            is_required = not (seen.is_list and lists_may_be_absent)
+            output, spec = seen.name, _spec(seen, self.records if is_required else 0)
             if seen.is_list and output in taken:
                 while output in reserved:
                     output += "_steps"

@@ -88,7 +88,8 @@ def is_column(values: Any) -> bool:
 
 
 def _is_pandas(value: object, name: str) -> bool:
-    return "pandas" in sys.modules and isinstance(value, getattr(sys.modules["pandas"], name))
+    # pyarrow imports pandas when it needs it, so another thread may be halfway through that.
+    return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
 
 
 def take_apart(rows: Rows, items: Any) -> Iterator[Column]:
