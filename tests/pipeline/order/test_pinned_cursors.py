@@ -1,6 +1,7 @@
-"""Cursors as the release 3068dd9 wrote them. Each goes on with the same records, without `allow`.
+"""Cursors as each release wrote them. Each goes on with the same records, without `allow`.
 
-The fixture holds, for each step of each case, the cursor and the `id` output.
+A fixture holds, for each step of each case, the cursor and the `id` output. Those of 0.2.0 also
+list the records that were skipped, and have a checksum and a witness of the files' contents.
 """
 
 import bz2
@@ -12,7 +13,12 @@ import pytest
 from tests.support.http import Server
 from tests.support.records import example, flip_bit, frame, write_records
 
-PINNED = Path(__file__).parents[2] / "fixtures/cursors_3068dd9.json"
+PINNED = {
+    release: json.loads(
+        (Path(__file__).parents[2] / f"fixtures/cursors_{release}.json").read_text()
+    )
+    for release in ("3068dd9", "0.2.0")
+}
 COMMON = {
     "features": {
         "id": {"dtype": "int64", "default": -1},
@@ -106,9 +112,11 @@ def own_server(tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_every_cursor_goes_on_exactly(own_server, case):
-    pinned = json.loads(PINNED.read_text())[case]
+@pytest.mark.parametrize(
+    ("release", "case"), [(release, case) for release in PINNED for case in PINNED[release]]
+)
+def test_every_cursor_goes_on_exactly(own_server, release, case):
+    pinned = PINNED[release][case]
     for done, (cursor, _) in enumerate(pinned, 1):
         rest = steps_of(own_server, case, cursor=cursor)
         assert [ids for _, ids in rest] == [ids for _, ids in pinned[done:]], f"after step {done}"
