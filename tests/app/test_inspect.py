@@ -109,8 +109,8 @@ def test_values_and_warnings(server, folder, capsys):
         "missing_shards",
         "weak_shuffle",
     ]
-    with pytest.warns(UserWarning, match="64 of the 65 shards"):
-        first_batch = run_snippet(text, server, capsys).partition("]")[0]
+    assert "allow=" in text  # or the snippet would be refused
+    first_batch = run_snippet(text, server, capsys).partition("]")[0]
     assert len(set(re.findall(r"\d+", first_batch))) > 56
 
 

@@ -75,6 +75,7 @@ def stream(server, **options):
 
 def test_every_limit_is_tested_here_or_named():
     elsewhere = {"memory_limit", "stream_idle_seconds", "max_image_pixels"}
+    elsewhere |= {"data_cache", "data_cache_bytes"}
     assert Limits.model_fields.keys() - SMALL.keys() == elsewhere
 
 

@@ -33,6 +33,7 @@ def test_every_set_is_listed(manifest):
 
 @pytest.mark.parametrize("transport", ["http", "ws"])
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.filterwarnings("ignore:mixed_splits", "ignore:missing_shards")
 def test_records_of_a_whole_folder(real_server, manifest, name, transport):
     client, entry = recordfeed.Client(real_server.url), manifest[name]
     stream = client.stream(name, batch_size=500, num_epochs=1, transport=transport, allow=ALLOW)

@@ -56,6 +56,7 @@ def test_a_tfds_folder(client, folder):
     assert client.table(**origin).shape == (records, len(batches[0]))
 
 
+@pytest.mark.filterwarnings("ignore:unused_records")
 def test_a_mix(client, sources):
     listing = client.files(sources=sources, count=True)
     assert [(file["source"], file["records"]) for file in listing["files"]] == [

@@ -122,6 +122,7 @@ def test_a_pass_is_not_cut_to_a_length_that_no_longer_holds(tf, dataset, client,
         ids(batches)
 
 
+@pytest.mark.filterwarnings("ignore:no_records")
 def test_errors(tf, dataset, client, folder):
     write_records(folder / "empty", [])
     with pytest.raises(recordfeed.Error, match="no batch"):

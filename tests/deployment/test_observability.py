@@ -102,8 +102,9 @@ def test_counts_gauges_and_json_log_lines(tmp_path):
         server.error(404, file_pattern="absent")
         after = scrape(server.url)
         assert after.keys() == fresh.keys()  # no label comes from a request
-        expected = {"records": 99, "batches": 4, "skipped_records": 1, "read_bytes": stored}
+        expected = {"records": 99, "batches": 4, "skipped_records": 1}
         assert {name: after[f"{name}_total"] for name in expected} == expected
+        assert stored <= after["read_bytes_total"] < 2 * stored  # planning reads a sample too
         assert after["sent_bytes_total"] == sum(map(len, body.splitlines()[:-1]))
         assert (after["errors_total:not_found"], after["errors_total:internal"]) == (1, 0)
         assert (after["open_streams"], after["memory_reserved_bytes"]) == (0, 0)

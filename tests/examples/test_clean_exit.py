@@ -29,7 +29,7 @@ ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_
     "script, flags",
     [
         ("torch_ddp.py", ["--train=table", "--eval=table", "--label=label"]),
-        ("torch_language_model.py", ["--text=counting.tfrecord"]),
+        ("torch_language_model.py", ["--text=counting-*"]),
     ],
 )
 def test_the_process_group_is_gone_when_the_script_ends(script, flags, tmp_path):

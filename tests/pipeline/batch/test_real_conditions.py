@@ -8,6 +8,7 @@ import pytest
 
 import recordfeed
 
+pytestmark = pytest.mark.filterwarnings("ignore:mixed_splits")
 PATTERN = "tfx-taxi/Split-*/data_tfrecord-*.gz"
 CONDITIONS = {
     "fare > 10 and payment_type == 'Cash'": lambda t: (

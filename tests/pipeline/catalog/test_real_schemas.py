@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 
 import recordfeed
 from tests.support.http import error_of
@@ -16,6 +17,7 @@ def sets_of(manifest, examples):
     return chosen
 
 
+@pytest.mark.filterwarnings("ignore:(mixed_splits|missing_shards|weak_shuffle)")
 def test_the_statistics_are_the_manifests(real_server, manifest):
     for entry in sets_of(manifest, examples=True):
         schema = recordfeed.Client(real_server.url).schema(entry["file_pattern"])

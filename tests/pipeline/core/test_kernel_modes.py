@@ -43,11 +43,11 @@ references.check_images()
 REACHING_OUTSIDE = """
 data, one = np.zeros(32, np.uint8), np.ones(1, np.int64)
 with pytest.raises(IndexError, match="outside its array"):
-    scan_frames(data, -1, 100, np.empty(2, np.int64))
+    scan_frames(data, -1, 100, True, np.empty(2, np.int64))
 with pytest.raises(IndexError, match="outside its array"):
     gather(data, data, 31 * one, 2 * one, np.empty(2, np.uint8))
 with pytest.raises(IndexError):
-    scan_frames(data, 0, 100, np.empty(0, np.int64))
+    scan_frames(data, 0, 100, True, np.empty(0, np.int64))
 """
 
 

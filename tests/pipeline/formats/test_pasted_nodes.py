@@ -65,6 +65,7 @@ def test_a_record_input_nodes_attrs_start_a_stream(tf, server, folder, compressi
 
 @SPELLINGS
 @pytest.mark.parametrize("op", ["ParseExampleV2", "ParseSequenceExampleV2"])
+@pytest.mark.filterwarnings("ignore:absent_feature")
 def test_a_parse_nodes_attrs_parse_and_stream(tf, client, folder, op, spelling):
     io = tf.io
     context = {

@@ -14,6 +14,7 @@ from tests.support.http import Server, error_of, eventually
 from tests.support.records import flip_bit, write_ids
 from tests.support.snapshots import EVERY_KIND, copied, write_mixed
 
+pytestmark = pytest.mark.filterwarnings("ignore:absent_feature", "ignore:no_records")
 IDS = {"file_pattern": "part-*", "num_epochs": 1, "features": {"id": "int64", "pad": "string"}}
 RECORDS = 4000
 ENDLESS = IDS | {"num_epochs": 1 << 40, "features": {"id": "int64"}, "batch_size": 1}

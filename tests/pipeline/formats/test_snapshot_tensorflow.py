@@ -67,6 +67,7 @@ def test_load_reads_empty_snapshots_and_batches(tf, version, compression, record
     assert loaded(tf, folder, compression) == features_of(read(tmp_path, **options))
 
 
+@pytest.mark.filterwarnings("ignore:Encoding a StructuredValue")
 def test_named_tuples_none_members_and_zlib(tf, tmp_path):
     pair = collections.namedtuple("Pair", "z a")
     dataset = tf.data.Dataset.range(3).map(lambda n: (pair(n, -n), None, {"k": n > 0}))

@@ -23,7 +23,8 @@ def write(root, names):
 
 
 def codes(batches):
-    return [warning["code"] for batch in batches for warning in batch.get("warnings", [])]
+    found = [warning["code"] for batch in batches for warning in batch.get("warnings", [])]
+    return [code for code in found if code != "unused_records"]  # which ends most finite mixes
 
 
 def check_refused(root, code, *words, **options):

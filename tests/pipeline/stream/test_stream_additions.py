@@ -156,5 +156,6 @@ def test_an_unparsable_record_in_several_rows_is_counted_once(server, folder, se
 def test_a_finite_mix_warns_if_it_leaves_records_unread(server, folder, sizes, options, warned):
     write_ids(folder, sizes)
     sources = {name: f"{folder.name}/part-0000{n}" for n, name in enumerate("ab")}
-    end = server.messages(sources=sources, num_epochs=1, features={"id": "int64"}, **options)[-1]
-    assert [each["code"] for each in end.get("warnings", [])] == ["unused_records"] * warned
+    messages = server.messages(sources=sources, num_epochs=1, features={"id": "int64"}, **options)
+    codes = [warning["code"] for each in messages for warning in each.get("warnings", [])]
+    assert codes == ["unused_records"] * warned
