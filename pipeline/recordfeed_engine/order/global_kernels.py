@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordfeed_engine.core.native.intrinsics import bit_length, bytes_at, cast_int, load32, load64
+from recordfeed_engine.core.native.intrinsics import (
+    bit_length,
+    bytes_at,
+    cast_int,
+    load32,
+    load64,
+    prefetch,
+)
 from recordfeed_engine.core.native.jit import Ints, Table, inline, kernel
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.order.draw_kernels import split_mix
@@ -28,21 +35,33 @@ RECORDS_PER_ANCHOR = 64
 NOT_CHOSEN, UNREADABLE = -1, -2
 
 _ROUNDS, _FEWEST_BITS = 8, 8
+_AHEAD = 64
+
+
+@inline
+def _scrambled(place: int, count: int, key: int) -> int:
+    """A Feistel network over as many bits as `count` needs."""
+    bits = max(bit_length(count - 1), _FEWEST_BITS)
+    low_bits = bits // 2
+    for round_number in range(_ROUNDS):
+        high_bits = bits - low_bits
+        high, low = place >> low_bits, place & (1 << low_bits) - 1
+        mixed = high ^ split_mix(key, low * _ROUNDS + round_number) & (1 << high_bits) - 1
+        place, low_bits = low << high_bits | mixed, high_bits
+    return place
+
+
+@inline
+def _within_count(place: int, count: int, key: int) -> int:
+    while place >= count:
+        place = _scrambled(place, count, key)
+    return place
 
 
 @inline
 def permuted(place: int, count: int, key: int) -> int:
-    """A Feistel network, applied again for as long as the result is not below `count`."""
-    bits = max(bit_length(count - 1), _FEWEST_BITS)
-    while True:
-        low_bits = bits // 2
-        for round_number in range(_ROUNDS):
-            high_bits = bits - low_bits
-            high, low = place >> low_bits, place & (1 << low_bits) - 1
-            mixed = high ^ split_mix(key, low * _ROUNDS + round_number) & (1 << high_bits) - 1
-            place, low_bits = low << high_bits | mixed, high_bits
-        if place < count:
-            return place
+    """The network is applied again for as long as the result is not below `count`."""
+    return _within_count(_scrambled(place, count, key), count, key)
 
 
 @inline
@@ -52,6 +71,22 @@ def part_of(starts: Ints, record: int) -> int:
         middle = (low + high) >> 1
         low, high = (middle, high) if starts[middle] <= record else (low, middle)
     return low
+
+
+@inline
+def _permute_ahead(parts: Table, starts: Ints, key: int, place: int, records: Ints) -> None:
+    """`permuted` for many places, in separate loops, so that the CPU can overlap their work."""
+    count = starts[-1]
+    for index in range(len(records)):
+        records[index] = _scrambled(place + index, count, key)
+    for index in range(len(records)):
+        records[index] = _within_count(records[index], count, key)
+    for record in records:
+        part = part_of(starts, record)
+        anchor = (parts[part, PART_FIRST] + record - starts[part]) // RECORDS_PER_ANCHOR
+        sizes = bytes_at(parts[part, SIZES], 0)
+        prefetch(sizes, 4 * RECORDS_PER_ANCHOR * anchor, 4 * RECORDS_PER_ANCHOR)
+        prefetch(bytes_at(parts[part, ANCHORS], 0), 8 * anchor, 1)
 
 
 @kernel
@@ -72,10 +107,13 @@ def refer_to_permuted(
     `starts` counts the records before each part, and then all. An unreadable record is the last
     one written. Returns how many were, and the place reached.
     """
-    given = 0
+    given = next_ahead = end_ahead = 0
     while place < stop and given < len(out):
-        record = permuted(place, starts[-1], key)
-        place += 1
+        if next_ahead == end_ahead:  # the unwritten rest of `places` holds the coming records
+            next_ahead, end_ahead = given, min(given + min(_AHEAD, stop - place), len(out))
+            _permute_ahead(parts, starts, key, place, places[next_ahead:end_ahead])
+        record = places[next_ahead]
+        place, next_ahead = place + 1, next_ahead + 1
         part = part_of(starts, record)
         number, length = parts[part, PART_FIRST] + record - starts[part], 0
         if parts[part, LENGTHS] and length_bytes == 8:

@@ -14,7 +14,10 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
     INT64_LIST,
     MISSING,
     cell_of,
+    copy_floats,
     field,
+    first_bytes,
+    header_of_run,
     item_size,
     lone_number,
     read_values,
@@ -22,6 +25,7 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
 )
 from recordfeed_engine.core.native.intrinsics import (
     copy,
+    load8,
     load32,
     load64,
     store32,
@@ -166,6 +170,33 @@ def split_steps(data: Bytes, lists: Ints, required: bool, splits: Ints, steps: I
     return bad
 
 
+@inline
+def _read_single_integers(
+    data: Bytes, at: int, end: int, out: MutableBytes, to: int, stop: int
+) -> tuple[int, int]:
+    """Read steps for as long as each is one integer in the usual form. Returns `at` and `to`."""
+    while at < end and to < stop:
+        step_end = at + 2 + load8(data, at + 1)
+        number, oddity = lone_number(data, cell_of(at + 2, step_end), INT64_LIST)
+        if oddity or load8(data, at) != FIELD_1 or step_end > end:
+            break
+        store64(out, to, number)
+        at, to = step_end, to + 8
+    return at, to
+
+
+@inline
+def _read_short_floats(
+    data: Bytes, at: int, end: int, size: int, out: MutableBytes, to: int, stop: int
+) -> tuple[int, int]:
+    """The same for steps of `size` bytes of floats. They all begin with the same six bytes."""
+    header = FIELD_1 | (size + 4) << 8 | header_of_run(FLOAT_LIST, size) << 16
+    while at + 6 + size <= end and to < stop and first_bytes(load64(data, at), 6) == header:
+        copy_floats(out, to, data, at + 6, size)
+        at, to = at + 6 + size, to + size
+    return at, to
+
+
 @kernel
 def read_steps(
     data: Bytes,
@@ -182,6 +213,10 @@ def read_steps(
         to = record * length * len(filler)
         stop = to + length * len(filler)
         at, end = span_of(lists[record]) if lists[record] >= 0 else (0, 0)
+        if kind == INT64_LIST and width == 1:
+            at, to = _read_single_integers(data, at, end, out, to, stop)
+        elif kind == FLOAT_LIST and 0 < len(filler) < 124:
+            at, to = _read_short_floats(data, at, end, len(filler), out, to, stop)
         while 0 <= at < end and to < stop:
             start, at = field(data, at, end, FIELD_1)
             count = read_values(data, cell_of(start, at), kind, out, to, width)

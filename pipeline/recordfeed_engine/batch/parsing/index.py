@@ -53,7 +53,7 @@ class KeyIndex:
             )
         wanted = max(min(_BUCKETS_PER_KEY * len(stored), _ROOMY_UP_TO), 2 * len(stored), 1)
         size = 1 << (wanted - 1).bit_length()
-        self._buckets = np.full((size, index_kernels.BUCKET_COLUMNS), MISSING, np.int64)
+        self._buckets = np.full(size * index_kernels.BUCKET_COLUMNS, MISSING, np.int64)
         self._texts = Records.of([name for _, name in stored])
         are_lists = np.array([is_list for is_list, _ in stored], np.int64)
         index_kernels.insert_keys(self._buckets, self._texts.data, self._texts.bounds, are_lists)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from recordfeed_engine.batch.parsing.protobuf_kernels import (
     BAD,
     FIELD_1,
@@ -9,9 +11,9 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
     MISSING,
     cell_of,
     field,
-    first_bytes,
 )
 from recordfeed_engine.core.native.intrinsics import (
+    cast_int,
     load8,
     load64,
     prefetch,
@@ -24,52 +26,64 @@ from recordfeed_engine.core.native.jit import Bytes, Ints, Table, inline, kernel
 # A bucket of the key table. LABEL is the key's size, doubled, plus 1 for a feature list.
 HASH, LABEL, TEXT, KEY, BUCKET_COLUMNS = range(5)
 _SPREAD = signed(0x9E3779B97F4A7C15)
+_LONG = 8  # the size from which a key no longer fits in a word beside its label
+_LONG_MARK = 1 << 62  # in the hash of every long key, and of no short one
 
 
 @inline
-def _hash(data: Bytes, at: int, size: int) -> int:
-    """For up to eight bytes it is the text itself, which then needs no comparing."""
-    if size <= 8:
-        return first_bytes(load64(data, at), size) if size else 0
+def _hash(data: Bytes, at: int, size: int, label: int) -> int:
+    """For a short key it is the label and the text themselves, which then need no comparing."""
+    if size < _LONG:
+        return load64(data, at) & (1 << 8 * size) - 1 | label << 56
     mixed = 0
     for word in range(at, at + size - 8, 8):
         mixed = wrapping_multiply(mixed ^ load64(data, word), _SPREAD)
         mixed ^= shift_right(mixed, 32)
-    return mixed ^ load64(data, at + size - 8)
+    return mixed ^ load64(data, at + size - 8) | _LONG_MARK
 
 
 @inline
 def _same_text(data: Bytes, at: int, texts: Bytes, text: int, size: int) -> bool:
-    """Given equal hashes, the last word is equal if those before it are."""
-    difference = 0
+    difference = load64(data, at + size - 8) ^ load64(texts, text + size - 8)
     for word in range(0, size - 8, 8):
         difference |= load64(data, at + word) ^ load64(texts, text + word)
     return difference == 0
 
 
 @inline
-def _bucket(buckets: Table, texts: Bytes, data: Bytes, at: int, size: int, is_list: int) -> int:
-    """The bucket that holds this key, or the empty one where it would go."""
-    hashed = _hash(data, at, size)
-    spread = wrapping_multiply(hashed ^ shift_right(hashed, 29), _SPREAD)
-    bucket = shift_right(spread, 40) & (len(buckets) - 1)
-    while buckets[bucket, KEY] != MISSING and not (
-        buckets[bucket, HASH] == hashed
-        and buckets[bucket, LABEL] == 2 * size + is_list
-        and _same_text(data, at, texts, buckets[bucket, TEXT], size)
-    ):
-        bucket = (bucket + 1) & (len(buckets) - 1)
-    return bucket
+def _stored(buckets: Ints, bucket: int, column: int) -> int:
+    """An index that may be negative would cost a test, and so would a table's unknown width."""
+    return cast_int(buckets[np.uint64(bucket + column)])
+
+
+@inline
+def _bucket(buckets: Ints, texts: Bytes, data: Bytes, at: int, size: int, is_list: int) -> int:
+    """Where the bucket that holds this key starts, or the empty one where it would go."""
+    label, last = 2 * size + is_list, len(buckets) - BUCKET_COLUMNS
+    hashed = _hash(data, at, size, label)
+    bucket = shift_right(wrapping_multiply(hashed ^ shift_right(hashed, 29), _SPREAD), 38) & last
+    while True:
+        if _stored(buckets, bucket, HASH) == hashed and (
+            size < _LONG
+            or (
+                _stored(buckets, bucket, LABEL) == label
+                and _same_text(data, at, texts, _stored(buckets, bucket, TEXT), size)
+            )
+        ):
+            return bucket
+        if _stored(buckets, bucket, KEY) == MISSING:
+            return bucket
+        bucket = (bucket + BUCKET_COLUMNS) & last
 
 
 @kernel
-def insert_keys(buckets: Table, texts: Bytes, bounds: Ints, is_list: Ints) -> None:
+def insert_keys(buckets: Ints, texts: Bytes, bounds: Ints, is_list: Ints) -> None:
     for key in range(len(is_list)):
         at, size = bounds[key], bounds[key + 1] - bounds[key]
         bucket = _bucket(buckets, texts, texts, at, size, is_list[key])
-        buckets[bucket, HASH] = _hash(texts, at, size)
-        buckets[bucket, LABEL] = 2 * size + is_list[key]
-        buckets[bucket, TEXT], buckets[bucket, KEY] = at, key
+        buckets[bucket + LABEL] = label = 2 * size + is_list[key]
+        buckets[bucket + HASH] = _hash(texts, at, size, label)
+        buckets[bucket + TEXT], buckets[bucket + KEY] = at, key
 
 
 @inline
@@ -98,7 +112,7 @@ def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
 
 @inline
 def _index_map(
-    data: Bytes, at: int, end: int, is_list: int, buckets: Table, texts: Bytes, cells: Ints
+    data: Bytes, at: int, end: int, is_list: int, buckets: Ints, texts: Bytes, cells: Ints
 ) -> int:
     """Returns 1 if some key is not in the table, BAD for an unusual entry, or else 0."""
     strangers = 0
@@ -106,17 +120,17 @@ def _index_map(
         key, key_end, value, at = _entry(data, at, end)
         if at == BAD:
             return BAD
-        wanted = buckets[_bucket(buckets, texts, data, key, key_end - key, is_list), KEY]
+        wanted = _stored(buckets, _bucket(buckets, texts, data, key, key_end - key, is_list), KEY)
         if wanted == MISSING:
             strangers = 1
         else:
-            cells[wanted] = cell_of(value, at)  # as in protobuf, the last entry wins
+            cells[np.uint64(wanted)] = cell_of(value, at)  # as in protobuf, the last entry wins
     return strangers
 
 
 @kernel
 def index_records(
-    data: Bytes, bounds: Ints, buckets: Table, texts: Bytes, lists: bool, cells: Table, notes: Ints
+    data: Bytes, bounds: Ints, buckets: Ints, texts: Bytes, lists: bool, cells: Table, notes: Ints
 ) -> int:
     """Fill a row of `cells` for each record, and return how many records are BAD.
 

@@ -188,7 +188,7 @@ def _read_list(
 
 
 @inline
-def _header_of_run(kind: int, size: int) -> int:
+def header_of_run(kind: int, size: int) -> int:
     """Most features are one short packed run, whose four header bytes follow from its size."""
     return kind + (2 << 8) + (FIELD_1 << 16) + size * (1 << 8 | 1 << 24)
 
@@ -202,13 +202,21 @@ def lone_number(data: Bytes, cell: int, kind: int) -> tuple[int, int]:
     at, end = span_of(cell & ~(cell >> 63))
     word, size = load64(data, at + 4), end - at - 4
     if kind == FLOAT_LIST:
-        return word, size ^ 4 | load32(data, at) ^ _header_of_run(kind, 4)
+        return word, size ^ 4 | load32(data, at) ^ header_of_run(kind, 4)
     own_bytes = shift_right(-1, -8 * size & 63)
     word &= own_bytes
     bad_size = (size - 1) >> 3
-    bad_header = load32(data, at) ^ _header_of_run(kind, size)
+    bad_header = load32(data, at) ^ header_of_run(kind, size)
     bad_ending = (word ^ shift_right(own_bytes, 8)) & _CONTINUES
     return _squeeze_one(word), bad_size | bad_header | bad_ending
+
+
+@inline
+def copy_floats(out: MutableBytes, to: int, data: Bytes, at: int, size: int) -> None:
+    """For a few of them, at least one, where a call to `copy` would cost more."""
+    for index in range(0, size - 4, 8):
+        store64(out, to + index, load64(data, at + index))
+    store32(out, to + size - 4, load32(data, at + size - 4))
 
 
 @inline
@@ -227,9 +235,7 @@ def read_values(data: Bytes, cell: int, kind: int, out: MutableBytes, to: int, r
             store64(out, to, number)
             return 1
     fills_room = kind == FLOAT_LIST and 0 < size == 4 * room < 126
-    if fills_room and load32(data, at) == _header_of_run(kind, size):
-        for index in range(0, size - 4, 8):  # a call to copy would cost more
-            store64(out, to + index, load64(data, at + 4 + index))
-        store32(out, to + size - 4, load32(data, end - 4))
+    if fills_room and load32(data, at) == header_of_run(kind, size):
+        copy_floats(out, to, data, at + 4, size)
         return room
     return _read_list(data, at, end, kind, out, to, room)
