@@ -47,6 +47,7 @@ def check(buildah, container, data, scratch):
 
     expect(succeeds("sh", "-c", "! command -v cc && ! command -v gcc"), "there is no compiler")
     expect(succeeds("python", "-c", "import obstore"), "object stores can be read")
+    expect(succeeds("python", "-c", "import tokenizers"), "text can be tokenized")
     health_check = config["Healthcheck"]["Test"][1:]
     expect(not succeeds(*health_check), "the health check fails with no server")
 

@@ -20,7 +20,7 @@ from recordfeed_server import application, cli, discovery, routes
 cli.build_cli(), discovery.modules_of(routes)
 for module in pkgutil.walk_packages(recordfeed_engine.__path__, "recordfeed_engine."):
     importlib.import_module(module.name)
-import httptools, obstore, uvloop
+import httptools, obstore, tokenizers, uvloop
 print(sys._is_gil_enabled())
 """
 

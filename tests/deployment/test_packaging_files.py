@@ -24,7 +24,8 @@ def test_the_image_pins_every_dependency_within_its_range():
     lines = (DOCKER / "requirements.txt").read_text().splitlines()
     pins = dict(line.split()[0].split("==") for line in lines if not line.startswith("#"))
     project = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
-    for text in project["dependencies"] + project["optional-dependencies"]["objects"]:
+    extras = project["optional-dependencies"]
+    for text in project["dependencies"] + extras["objects"] + extras["text"]:
         needed = Requirement(text)
         assert pins[canonicalize_name(needed.name)] in needed.specifier
 
