@@ -5,10 +5,9 @@ ARG BASE=python:3.11-slim-bookworm
 ARG PYTHON=standard
 
 FROM ${BASE} AS standard
-RUN python3 -m venv /opt/recordfeed
 
 FROM ${BASE} AS free-threaded
-COPY --from=docker.io/mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
+COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
 RUN micromamba create --yes --quiet --prefix /opt/recordfeed --channel conda-forge \
     python-freethreading=3.14 pip
 
@@ -18,12 +17,13 @@ ARG PIP_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
 ENV PATH=/opt/recordfeed/bin:$PATH PIP_NO_CACHE_DIR=1 RECORDFEED_CACHE_DIR=/opt/recordfeed/kernels
+RUN [ -d /opt/recordfeed ] || python3 -m venv /opt/recordfeed
 COPY docker/requirements.txt /tmp/
 RUN pip install --only-binary :all: --no-deps --requirement /tmp/requirements.txt
 COPY . /source
 RUN pip install --no-deps /source && pip check && python -m recordfeed_engine.core.warmup
 
-FROM ${BASE}
+FROM standard
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin recordfeed \
     && install -d /data && install -d -o recordfeed -g recordfeed /state /cache
 COPY --from=build /opt/recordfeed /opt/recordfeed
