@@ -24,7 +24,6 @@ from recordfeed_engine.files.storage.data_cache import Copy, Draft
 from recordfeed_engine.files.storage.mappings import Mapping
 
 _RECORDS_PER_STRETCH = 8000  # so that the references to tiny records stay small
-_CHUNKS_PER_WALK = 16  # a walk over headers alone copies nothing, and each hop costs the same
 _CHUNKS_IN_A_LONG_FILE = 4
 
 
@@ -118,7 +117,7 @@ class MappedReader(Generic[Entry]):
         if records := framer.place.number - before.number:
             self._record_size = (framer.place.offset - before.offset) // records
         # The next stretch begins with the record that this one ended in, and holds all of it.
-        most = self._reading.chunk_size * (1 if self._reading.checks_payloads else _CHUNKS_PER_WALK)
+        most = self._reading.chunk_size * (1 if self._reading.checks_payloads else 4)
         usual = min(4 * self._stretch_size, most, _RECORDS_PER_STRETCH * self._record_size)
         self._stretch_size = max(usual, framer.forget_unfinished(), READ_UNIT)
         if self._copy:
