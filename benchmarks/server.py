@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 
 
@@ -25,6 +26,7 @@ class ServerProcess:
     def start(self, timeout=180):
         """Returns when it is ready. Started again, it has the same port."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._log.close)  # the log is read after the server has ended, too
         self.process = self._launch([*self._arguments, "--port", str(self.port)])
         deadline = time.monotonic() + timeout
         while not (ready := re.search(r"ready on (\S+:(\d+))", self.log())):

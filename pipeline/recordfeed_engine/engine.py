@@ -50,19 +50,13 @@ class Engine:
         patience: float = math.inf,
     ) -> None:
         self.limits = limits
-        self.resources = Resources(
-            Pool("compute", threads or usable_cpus(), express=True),
-            Pool("disk", limits.max_open_files),
-            Tasks(),
-            Budget(limits.memory_limit),
-            Totals(),
-        )
-        storage = open_storage(root, self.resources.disk, follow_symlinks)
+        disk = Pool("disk", limits.max_open_files)
+        storage = open_storage(root, disk, follow_symlinks)
         cache = None
         if limits.data_cache:
-            cache = DataCache(
-                limits.data_cache, limits.data_cache_bytes, storage.root, self.resources.disk
-            )
+            cache = DataCache(limits.data_cache, limits.data_cache_bytes, storage.root, disk)
+        compute = Pool("compute", threads or usable_cpus(), express=True)
+        self.resources = Resources(compute, disk, Tasks(), Budget(limits.memory_limit), Totals())
         self.catalog = Catalog(storage, limits, self.resources, index_dir, patience, cache)
         self.named = NamedStreams(self.open_stream, self.resources, limits)
         self.snapshots = Snapshots(state_dir, self.catalog, self.open_stream)

@@ -2,6 +2,7 @@
 
 import json
 import time
+import weakref
 
 import httpx
 from websockets.sync.client import connect
@@ -19,6 +20,7 @@ class Server(ServerProcess):
     def start(self):
         super().start()
         self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        weakref.finalize(self, self.http.close)
         return self
 
     def messages(self, **options):
