@@ -16,6 +16,7 @@ import recordfeed
 from benchmarks.network import private_network
 
 IMAGE, TOKEN = "localhost/recordfeed", "fake-token"
+ALLOW = ["missing_shards", "mixed_splits"]  # the sets are excerpts, with all their splits
 
 
 def expect(condition, claim):
@@ -27,7 +28,7 @@ def expect(condition, claim):
 def check_datasets(data):
     client = recordfeed.Client("http://127.0.0.1:8000", TOKEN)
     for entry in json.loads((data / "manifest.json").read_text()):
-        stream = client.stream(entry["file_pattern"], num_epochs=1, batch_size=500)
+        stream = client.stream(entry["file_pattern"], num_epochs=1, batch_size=500, allow=ALLOW)
         digests = [hashlib.sha256(each).digest() for batch in stream for each in batch["records"]]
         found = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
         expect(found == entry["records_sha256"], f"{entry['name']} has the manifest's hash")

@@ -23,7 +23,7 @@ from typing import Any, Self
 import numba
 from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.core.runtime import rtsys
 
 log = logging.getLogger("recordfeed")
@@ -109,6 +109,14 @@ def announce_compiling() -> None:
     log.warning("compiling the kernels for this CPU, only this once; the first batch takes longer")
 
 
+class _NotYetLoaded(CPUDispatcher):  # type: ignore[misc]
+    """A dispatcher until its kernel is loaded. Without the GIL, a call that entered Numba's own
+    while another thread was loading could find it half ready, and fail."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return CPUDispatcher.__call__(self.load(), *arguments)
+
+
 class Kernel:
     """One of Numba's dispatchers, and the only signature for which it may be compiled."""
 
@@ -117,8 +125,7 @@ class Kernel:
         self._signature = signature
         self.module: str = dispatcher.py_func.__module__
         dispatcher._cache = _Cache(dispatcher.py_func)
-        # Numba calls this when it has no code for a call's arguments, and then calls its result.
-        dispatcher._compile_for_args = lambda *_, **__: self.load()
+        dispatcher.__class__, dispatcher.load = _NotYetLoaded, self.load
 
     def load(self, wait: bool = True) -> Any:
         """Without `wait`, raises BlockingIOError if another thread or process is at it."""
@@ -128,6 +135,7 @@ class Kernel:
                 if dispatcher._can_compile:
                     dispatcher.compile(self._signature)
                     dispatcher.disable_compile()
+                    dispatcher.__class__ = CPUDispatcher
         return dispatcher
 
     @contextmanager
