@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from recordfeed_engine.batch.decoding.text import unpack_ids
 from recordfeed_engine.batch.decoding.tokenizer import Tokenizer
 from recordfeed_engine.core.errors import InvalidArgument, quoted
 from recordfeed_engine.core.limits import MIB
@@ -81,7 +82,7 @@ class Conversion:
         try:
             for index in range(len(strings)):
                 texts.append(strings[index].decode())
-            ids, splits = tokenizer.encode(texts)
+            ids, splits = unpack_ids(tokenizer.encode_each(texts, special_tokens=True))
         except UnicodeDecodeError:
             raise rows.error(len(texts), "is not UTF-8, so it cannot be tokenized") from None
         except ValueError as error:

@@ -11,7 +11,7 @@ import anyio
 import numpy as np
 
 from recordfeed_engine.batch.decoding.text import TextType, TokenCache
-from recordfeed_engine.batch.decoding.tokenizer import Tokenizer, encode_on_calling_threads
+from recordfeed_engine.batch.decoding.tokenizer_process import TokenizerProcess
 from recordfeed_engine.core.errors import Error, InvalidArgument, NotFound, quoted
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.resources import Resources
@@ -57,8 +57,7 @@ class SpecFiles:
 
     async def _attach(self, spec: FeatureSpec) -> FeatureSpec:
         if spec.decode and spec.decode.tokenizer is not None:
-            tokenizer = await self._load(spec.decode.tokenizer, "tokenizer", Tokenizer)
-            encode_on_calling_threads()  # the server's own threads share the work
+            tokenizer = await self._load(spec.decode.tokenizer, "tokenizer", TokenizerProcess)
             return spec.attaching(TextType(tokenizer, spec.decode.special_tokens, self._cache()))
         if spec.vocabulary_file is not None:
             kind, read = f"vocabulary of {spec.dtype.name}", partial(_read_vocabulary, spec.dtype)

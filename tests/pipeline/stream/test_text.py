@@ -2,17 +2,20 @@
 
 import json
 import shutil
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import recordfeed
 from recordfeed_engine.batch.decoding.text import TokenCache
-from recordfeed_engine.batch.decoding.tokenizer import Tokenizer
+from recordfeed_engine.batch.decoding.tokenizer_process import TokenizerProcess
 from recordfeed_engine.options.stream import StreamOptions
 from tests.support.engine import with_engine
+from tests.support.http import Server
 from tests.support.records import example, field, write_records
 from tests.support.tokenizers import START, UNKNOWN, public_tokenizer, write_tokenizer
 
@@ -192,11 +195,36 @@ def test_a_chosen_record_is_tokenized_once_and_the_others_never(tmp_path):
             while await own.next():
                 pass
 
-    real = Tokenizer.encode_each
-    with mock.patch.object(Tokenizer, "encode_each", autospec=True, side_effect=real) as spy:
+    real = TokenizerProcess.encode_each
+    with mock.patch.object(TokenizerProcess, "encode_each", autospec=True, side_effect=real) as spy:
         with_engine(tmp_path, run)
     ids = [int(text.split()[-1]) for call in spy.call_args_list for text in call.args[1]]
     assert sorted(ids) == [n for n in range(20_000) if n % 4]
+
+
+def test_a_tokenizers_process_is_replaced_if_it_dies_and_ends_with_the_server(tmp_path):
+    write_tokenizer(tmp_path / "tokenizer.json", "abc")
+    write_records(tmp_path / "data", [example(text=[b"a b c"])])
+    spec = {"dtype": "string", "kind": "ragged", "decode": {"tokenizer": "tokenizer.json"}}
+
+    def child_after_a_stream():
+        [batch] = recordfeed.Client(server.url).stream(
+            "data", features={"text": spec}, num_epochs=1
+        )
+        assert rows_of(batch["text"]) == [[A, B, C]]
+        children = psutil.Process(server.process.pid).children()
+        [child] = [each for each in children if "tokenizer_process" in str(each.cmdline())]
+        return child
+
+    with Server(tmp_path) as server:
+        (first := child_after_a_stream()).kill()
+        second = child_after_a_stream()
+        assert second != first
+    deadline = time.monotonic() + 30
+    with suppress(psutil.NoSuchProcess):
+        while second.status() != psutil.STATUS_ZOMBIE:  # a container may have nobody to reap it
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_the_token_cache_drops_its_oldest_texts():

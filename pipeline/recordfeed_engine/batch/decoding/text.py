@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recordfeed_engine.batch.decoding.tokenizer import ID_BYTES, Tokenizer, unpack_ids
+from recordfeed_engine.batch.decoding.tokenizer import ID_BYTES
+from recordfeed_engine.batch.decoding.tokenizer_process import TokenizerProcess
 from recordfeed_engine.batch.decoding.values import BadValues, Decoded, Spans
 from recordfeed_engine.core.limits import KIB
+from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.core.tensors.records import Admit
-from recordfeed_engine.core.tensors.types import Array
+from recordfeed_engine.core.tensors.types import Array, splits_of
 from recordfeed_engine.core.workers import share
 
 _TEXT_BYTES_PER_CALL = 32 * KIB  # so that one batch can keep several threads busy
@@ -54,7 +56,7 @@ def _entry_bytes(request: _Request, ids: bytes) -> int:
 
 @dataclass(frozen=True)
 class TextType:
-    tokenizer: Tokenizer
+    tokenizer: TokenizerProcess
     special_tokens: bool
     cache: TokenCache
 
@@ -89,10 +91,16 @@ def tokenize(texts: Spans, wanted: TextType, parts: Array, admit: Admit) -> Deco
     return Decoded(ids, splits=splits)
 
 
+def unpack_ids(packed: Sequence[bytes]) -> tuple[Ints, Ints]:
+    """Turn what `encode_each` returns into int64 ids end to end, and the splits between texts."""
+    sizes = np.fromiter(map(len, packed), np.int64, len(packed))
+    return np.frombuffer(b"".join(packed), np.uint32).astype(np.int64), splits_of(sizes // ID_BYTES)
+
+
 class _Encoder:
     """Encodes one batch's texts on all free threads. Each text gets either ids or a problem."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: TokenizerProcess) -> None:
         self._tokenizer = tokenizer
         self.ids: dict[_Request, bytes] = {}
         self.problems: dict[_Request, str] = {}

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from recordfeed_engine.core.errors import InvalidArgument, quoted
-from recordfeed_engine.core.native.jit import Ints
-from recordfeed_engine.core.tensors.types import splits_of
 
 ID_BYTES = 4  # the library's ids are uint32
 
@@ -23,15 +21,17 @@ class Tokenizer:
     all of its ids, and always the same ones.
     """
 
-    def __init__(self, path: str, contents: bytes) -> None:
-        """`path` only names the file in errors."""
+    def __init__(self, path: str, contents: bytes, has_own_threads: bool = True) -> None:
+        """`path` only names the file in errors. `has_own_threads` holds for the whole process."""
         self.path = path
-        self.digest = hashlib.sha256(contents).hexdigest()
+        self.digest = digest_of(contents)
         try:
             import tokenizers
         except ImportError:
             message = "a tokenizer needs the `tokenizers` package: install recordfeed[text]"
             raise InvalidArgument(message, file=path) from None
+        if not has_own_threads:
+            _encode_on_calling_threads(tokenizers)
         try:
             description = json.loads(contents) | {"truncation": None, "padding": None}
             if "dropout" in description["model"]:
@@ -44,10 +44,6 @@ class Tokenizer:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
             message = f"{quoted(path)} is not a Hugging Face tokenizer.json: {cause}"
             raise InvalidArgument(message, file=path) from None
-
-    def encode(self, texts: Sequence[str], special_tokens: bool = True) -> tuple[Ints, Ints]:
-        """Return all the texts' ids end to end, and the splits between texts."""
-        return unpack_ids(self.encode_each(texts, special_tokens))
 
     def encode_each(self, texts: Sequence[str], special_tokens: bool) -> list[bytes]:
         """Return each text's ids as uint32 bytes. Raises ValueError if some text has none."""
@@ -63,17 +59,12 @@ class Tokenizer:
         return [array("I", each.ids).tobytes() for each in encodings]
 
 
-def encode_on_calling_threads() -> None:
-    """Turn the library's own thread pool off for this process, which has loaded a tokenizer."""
-    import tokenizers
+def digest_of(contents: bytes) -> str:
+    return hashlib.sha256(contents).hexdigest()
 
+
+def _encode_on_calling_threads(tokenizers: Any) -> None:
     if hasattr(tokenizers, "set_max_threads"):
         tokenizers.set_max_threads(1)
     else:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-
-
-def unpack_ids(packed: Sequence[bytes]) -> tuple[Ints, Ints]:
-    """Turn what `encode_each` returns into int64 ids end to end, and the splits between texts."""
-    sizes = np.fromiter(map(len, packed), np.int64, len(packed))
-    return np.frombuffer(b"".join(packed), np.uint32).astype(np.int64), splits_of(sizes // ID_BYTES)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from recordfeed_engine.batch.decoding.conversion import Conversion
-from recordfeed_engine.batch.decoding.tokenizer import Tokenizer
+from recordfeed_engine.batch.decoding.tokenizer_process import TokenizerProcess
 from recordfeed_engine.batch.parsing.columns import Column, Renames
 from recordfeed_engine.batch.parsing.index import KeyIndex
 from recordfeed_engine.batch.parsing.parser import ExampleParser
@@ -48,7 +48,7 @@ class Lengths:
         decoded = [each for each in columns if each.is_assembled and each.length is None]
         self._parser = ExampleParser(list(map(_uncast, decoded)), [self._renames])
         self._has_decoded = bool(decoded)
-        self.tokenizers: list[Tokenizer] = [
+        self.tokenizers: list[TokenizerProcess] = [
             each.conversion.text.tokenizer
             for each in decoded
             if each.conversion and each.conversion.text
