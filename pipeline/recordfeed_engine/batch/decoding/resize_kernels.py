@@ -23,7 +23,7 @@ from recordfeed_engine.batch.decoding.recipe_kernels import (
 )
 from recordfeed_engine.core.native.callbacks import ints_at
 from recordfeed_engine.core.native.foreign import address_of
-from recordfeed_engine.core.native.intrinsics import cast_int, copy
+from recordfeed_engine.core.native.intrinsics import cast_int, copy, load8, store8
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel, outline
 from recordfeed_engine.core.native.vectors import (
     SIGNED_WHOLE,
@@ -138,6 +138,13 @@ def _first_covered_byte(cut: Ints, stride: int) -> int:
 
 
 @outline
+def _drop_fourth_bytes(out: MutableBytes, source: Bytes, pixels: int) -> None:
+    for pixel in range(pixels):
+        for channel in range(3):
+            store8(out, 3 * pixel + channel, load8(source, 4 * pixel + channel))
+
+
+@outline
 def resize_part(
     source: Bytes,
     stride: int,
@@ -155,20 +162,26 @@ def resize_part(
     are at least a vector long. `scratch` starts at a multiple of 8 bytes.
     """
     down, across = cut[ROWS:], cut[COLUMNS:]
+    first_row, stop_row = needed_pixels(down, shrink, is_bicubic)
+    first_column, stop_column = needed_pixels(across, shrink, is_bicubic)
+    height, width = min(down[SIZE], down[SCALED]), min(across[SIZE], across[SCALED])
+    out = out[_first_covered_byte(cut, out_stride) :]
+    if shrink == scale_of(down, shrink) == scale_of(across, shrink) == 1 and not cut[FLIP]:
+        for row in range(height):
+            at = row * stride + 4 * (first_column - source_left)
+            _drop_fourth_bytes(out[row * out_stride :], source[at:], width)
+        return
+
     row_filters = _make_filters(down, shrink, is_bicubic, scratch)
     scratch = scratch[8 * len(row_filters[0]) :]
     column_filters = _make_filters(across, shrink, is_bicubic, scratch)
     scratch = scratch[8 * len(column_filters[0]) :]
-    first_row, stop_row = needed_pixels(down, shrink, is_bicubic)
-    first_column, stop_column = needed_pixels(across, shrink, is_bicubic)
 
     size = max(4 * (stop_column - first_column), VECTOR)  # the bytes that are taken from each row
     left = min(4 * (first_column - source_left), stride - size)
     line = ((stop_column - first_column) // TILE + 1) * VECTOR
     rows, columns, tiles = scratch, scratch[TILE * line :], scratch[2 * TILE * line :]
     needed_columns = columns[(4 * (first_column - source_left) - left) * TILE :]
-    height, width = min(down[SIZE], down[SCALED]), min(across[SIZE], across[SCALED])
-    out = out[_first_covered_byte(cut, out_stride) :]
 
     # Blending rows first is quicker, as it leaves fewer to turn over. But the bicubic filter
     # overshoots and is clipped after each pass, so its passes must come in Pillow's order.
