@@ -127,10 +127,22 @@ def show(name, rate, cpu, memory, index=None):
     print(f"| {name} | {rate:,.0f} | {cpu:,.0f} | {memory:,.0f} | {index} |", flush=True)
 
 
+def beside_tensorflow(root, runs, seconds):
+    rates = []
+    for _ in range(runs):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            peer = apart.submit(tensorflow, root, "long", seconds).result()
+        show("tf.data, 30 episodes of 300", *peer)
+        rates.append((ours(root, "long", seconds)[0], peer[0]))
+    own, theirs = np.median(rates, axis=0)
+    print(f"By the medians, {own:,.0f} and {theirs:,.0f}, recordfeed runs at {own / theirs:.2f}x")
+
+
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*", default=["lengths", "memory", "tensorflow"])
     parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--runs", type=int, default=5, help="beside tf.data, in turn")
     args = parser.parse_args()
     names = ["long"] + ["short"] * ("lengths" in args.parts) + ["many"] * ("memory" in args.parts)
     with tempfile.TemporaryDirectory() as folder:
@@ -139,10 +151,7 @@ def main():
         print("| --- | --- | --- | --- | --- |")
         found = {name: ours(root, name, args.seconds) for name in names}
         if "tensorflow" in args.parts:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                peer = apart.submit(tensorflow, root, "long", args.seconds).result()
-            show("tf.data, 30 episodes of 300", *peer)
-            print(f"recordfeed is {found['long'][0] / peer[0]:.2f} times as fast as tf.data")
+            beside_tensorflow(root, args.runs, args.seconds)
     if "short" in found:
         ratio = found["long"][1] / found["short"][1]
         print(

@@ -17,7 +17,7 @@ from recordfeed_engine.core.native.foreign import address_of, call
 from recordfeed_engine.core.native.intrinsics import cast_int, load32, load64, store32, store64
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel, outline
 from recordfeed_engine.core.native.jpeglib import Decompressor, ErrorManager, offsets
-from recordfeed_engine.core.native.vectors import TILE
+from recordfeed_engine.core.native.vectors import TILE, VECTOR
 
 
 class State(ctypes.Structure):
@@ -142,7 +142,7 @@ def read_part(
         is_read = _start(library, state, encoded, facts, shrink)
         is_read = is_read and _crop_columns(library, state, columns)
         left, width = load32(state, _LEFT), load32(state, _WIDTH)
-        stride = 4 * max(width, TILE)
+        stride = -(-width // TILE) * VECTOR
         if is_read and own_huffman:
             replace_huffman_decoder(state, encoded, left, width, out[plain_at:])
         is_read = is_read and _read_rows(library, state, rows, stride, out[:plain_at])

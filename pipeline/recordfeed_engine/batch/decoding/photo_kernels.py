@@ -50,7 +50,9 @@ def _decode_photo(
     if max(scale_of(down, shrink), scale_of(across, shrink)) > MOST_SCALE:
         return False
     pixels_at = room_to_resize(facts[HEIGHT], facts[WIDTH], down[SIZE], across[SIZE], is_bicubic)
-    pixels = scratch[pixels_at // 64 * 64 + 64 :]
+    # libjpeg writes a row that starts at a multiple of 16 bytes past the CPU's cache, which is slow
+    # when the row is read again at once. Rows lie a multiple of 16 apart, so now none starts there.
+    pixels = scratch[pixels_at // 16 * 16 + 20 :]
     rows, columns = (
         needed_pixels(down, shrink, is_bicubic),
         needed_pixels(across, shrink, is_bicubic),
