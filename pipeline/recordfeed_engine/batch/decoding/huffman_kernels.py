@@ -19,6 +19,7 @@ from recordfeed_engine.core.native.callbacks import address_as_callback, ints_at
 from recordfeed_engine.core.native.foreign import address_of
 from recordfeed_engine.core.native.intrinsics import (
     bytes_at,
+    copy,
     count_ones,
     load8,
     load32,
@@ -51,7 +52,9 @@ OVERRUN_BYTES = 4096  # more than one MCU can read past the plain bits before th
 # advance before its last code.
 _SHORT_BITS, _END_OF_BLOCK = 11, 64
 _SHORT_ENTRIES, _LONG_ENTRIES = 1 << _SHORT_BITS, 256 << (15 - _SHORT_BITS)
-_FIRST_LONG_CODE, _STOP_CODE, _SHORT = 0, 4, 8
+# A table starts with these numbers, and a copy of the stored table that it was made from.
+_STORED_TABLE_BYTES = 17 + 256
+_FIRST_LONG_CODE, _STOP_CODE, _MADE_FROM, _SHORT = 0, 4, 8, 320
 _SKIPS = _SHORT + 4 * _SHORT_ENTRIES
 _LONG = _SKIPS + 4 * _SHORT_ENTRIES
 _TABLE_BYTES = _LONG + 4 * _LONG_ENTRIES
@@ -142,6 +145,22 @@ def _fill_skips(table: MutableBytes) -> None:
                 advance,
             )
         store32(table, _SKIPS + 4 * index, bits | advance << 8 | before_last << 16)
+
+
+@inline
+def _update_table(table: MutableBytes, stored: Bytes, is_ac: bool) -> None:
+    """Most JPEGs have the same tables, and making them takes as long as a small image does.
+
+    A state starts as zeros, and its STOP_CODE stays 0 until the table has a code.
+    """
+    differences = int(load32(table, _STOP_CODE) == 0)
+    for at in range(len(stored)):
+        differences |= load8(table, _MADE_FROM + at) ^ load8(stored, at)
+    if differences:
+        copy(table, _MADE_FROM, stored, 0, len(stored))
+        _fill_codes(table, stored, is_ac)
+        if is_ac:
+            _fill_skips(table)
 
 
 @outline
@@ -290,10 +309,8 @@ def replace_huffman_decoder(
         used_tables |= 1 << dc_table | 1 << ac_table
     for number in range(_TABLES):
         if used_tables >> number & 1:
-            stored_table = bytes_at(load64(state, _STORED_TABLES + 8 * number), 17 + 256)
-            _fill_codes(_table(state, number), stored_table, number >= _FIRST_AC_TABLE)
-            if number >= _FIRST_AC_TABLE:
-                _fill_skips(_table(state, number))
+            stored_table = bytes_at(load64(state, _STORED_TABLES + 8 * number), _STORED_TABLE_BYTES)
+            _update_table(_table(state, number), stored_table, number >= _FIRST_AC_TABLE)
 
     reader = _reader(state)
     reader[_STORED], reader[_STORED_SIZE] = address_of(stored), len(stored)

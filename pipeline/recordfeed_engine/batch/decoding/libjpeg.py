@@ -122,7 +122,7 @@ class Libjpeg:
 
     def new_state(self) -> MutableBytes:
         """Return a `State` for one thread. The kernels fill in all but its error manager."""
-        state = np.empty(ctypes.sizeof(State), np.uint8)
+        state = np.zeros(ctypes.sizeof(State), np.uint8)
         state[State.errors.offset :][: len(self._errors)] = self._errors
         return state
 
