@@ -59,14 +59,14 @@ def sent(features, decoder=None):
 )
 @pytest.mark.parametrize("place", [0, 1000])
 def test_integers_travel_in_the_narrowest_type(low, high, travels_as, place):
-    values = np.zeros(1003, np.int64)
+    values = np.zeros(3 * 1003, np.int64)
     values[place], values[place + 2] = low, high
-    assert sent({"a": values.reshape(17, 59)})["a"]["dtype"] == travels_as
+    assert sent({"a": values.reshape(51, 59)})["a"]["dtype"] == travels_as
 
 
 @given(st.sampled_from(["i8", "i4", "u8", "u4", "i2"]), st.integers(0, 63), st.integers(0, 63))
 def test_any_integers_are_restored(dtype, negative_bits, positive_bits):
-    values = np.random.default_rng(0).integers(1 - 2**negative_bits, 2**positive_bits, 2049)
+    values = np.random.default_rng(0).integers(1 - 2**negative_bits, 2**positive_bits, 4097)
     sent({"a": values.astype(dtype), "b": values[::-1].astype(dtype)})
 
 
@@ -74,9 +74,9 @@ def test_one_decoder_follows_a_table_whose_range_changes():
     layout = SlabLayout(BY_NUMPY[np.dtype("i8")], {"a": (), "b": (), "c": (3,)})
     decoder, kinds = Decoder(), []
     for low, high in [(0, 9), (0, 60000), (-100, 60000), (0, 60000), (0, 2**40), (0, 9)]:
-        values = np.linspace(low, high, 5 * 600).astype(np.int64)
-        text = {"text": Strings.of([b"ab"] * 600)}
-        features = Features(text, [Slab(layout, 600, values)], ["a", "text", "b", "c"])
+        values = np.linspace(low, high, 5 * 2100).astype(np.int64)
+        text = {"text": Strings.of([b"ab"] * 2100)}
+        features = Features(text, [Slab(layout, 2100, values)], ["a", "text", "b", "c"])
         kinds.append(sent(features, decoder)["c"]["dtype"])
     assert kinds == ["U8", "U16", "U16", "U16", "I64", "U8"]
 
@@ -84,7 +84,7 @@ def test_one_decoder_follows_a_table_whose_range_changes():
 def packed(lengths, seed=0):
     """Rows of 512, in which a length of 0 stands for some padding."""
     sizes = [length or 7 for length in lengths]
-    padding = -sum(sizes) % 512 + 1024
+    padding = -sum(sizes) % 512 + 4096
     ids = np.repeat([*(n * bool(each) for n, each in enumerate(lengths, 1)), 0], [*sizes, padding])
     positions = np.concatenate([np.arange(size) for size in (*sizes, padding)]) * (ids > 0)
     arrays = {

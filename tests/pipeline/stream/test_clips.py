@@ -327,6 +327,7 @@ def test_a_file_that_changes_under_a_stream_is_never_skipped(tmp_path, shuffle, 
 
 
 def test_a_bucket_gives_the_same_clips(tmp_path):
+    pytest.importorskip("obstore")
     write_records(tmp_path / "a", [episode(n, 9, padding=20_000) for n in range(3)])
     with SlowStore(tmp_path, delay=0) as store, Server("s3://bucket", env=store.env()) as server:
         for shuffle in SHUFFLES:

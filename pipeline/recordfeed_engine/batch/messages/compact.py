@@ -18,7 +18,7 @@ from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
 from recordfeed_engine.core.tensors.records import Admit
 from recordfeed_engine.core.tensors.types import Array, Features, raw_bytes
 
-_SMALLEST_BYTES = 4 * KIB  # a smaller tensor takes less time to send than to shrink and restore
+SMALLEST_BYTES = 16 * KIB  # a smaller tensor takes less time to send than to shrink and restore
 _SHORTEST_MEAN_SEGMENT = 4
 _RESTORE_WIDTH = {
     (np.dtype(wide), choice): to_json(
@@ -36,7 +36,7 @@ class Sent(NamedTuple):
 
 def narrowed(array: Array, admit: Admit) -> Sent:
     """Unsigned integers are narrowed as the signed ones with the same bits."""
-    if array.nbytes < _SMALLEST_BYTES or (array.dtype, 0) not in _RESTORE_WIDTH:
+    if (array.dtype, 0) not in _RESTORE_WIDTH:
         return Sent(array)
     admit_beside(admit, array.nbytes // 2)
     out = np.empty(array.nbytes // 2, np.uint8)
@@ -64,7 +64,7 @@ def _segmented_by(ids_name: str, features: Features, admit: Admit) -> dict[str, 
         and isinstance(positions, np.ndarray)
         and ids.dtype == positions.dtype == np.int32
         and ids.shape == positions.shape
-        and ids.nbytes >= _SMALLEST_BYTES
+        and ids.nbytes >= SMALLEST_BYTES
         and lengths_name not in features.names
     ):
         return {}

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.base import Piece
-from recordfeed_engine.batch.messages.compact import by_segment, narrowed
+from recordfeed_engine.batch.messages.compact import SMALLEST_BYTES, by_segment, narrowed
 from recordfeed_engine.batch.messages.json_format import plain_json
 from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
@@ -33,13 +33,9 @@ _BYTE = np.dtype(np.uint8)
 _NESTED = frozenset((dict, list))
 
 
-class _Item(NamedTuple):
-    """A stretch of a message's bytes: one tensor, or all those of a slab."""
-
-    item_size: int
-    owner: str | Slab
-    tensor: Array | Strings  # a string tensor stands for its bytes
-    restore: bytes = b""
+_Item: TypeAlias = tuple[int, str | Slab, Array | Strings, bytes]
+"""A stretch of a message's bytes: the size of its items, its name or slab, its tensor, and how to
+restore that. A string tensor stands for its bytes."""
 
 
 @lru_cache(maxsize=1024)
@@ -76,12 +72,13 @@ def _slab_entries(slab: Slab, values: Array, start: int, restore: bytes) -> byte
 
 def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item]:
     """The format allows no gaps, and this order keeps every tensor aligned."""
-    segmented = by_segment(features, admit) if compact else {}
-    items = [_Item(each.array.itemsize, name, *each) for name, each in segmented.items()]
+    segmented = by_segment(features, admit) if compact and features.loose else {}
+    items: list[_Item] = [(each.array.itemsize, name, *each) for name, each in segmented.items()]
 
     def add(owner: str | Slab, array: Array) -> None:
-        array, restore = narrowed(array, admit) if compact else (array, b"")
-        items.append(_Item(array.itemsize, owner, array, restore))
+        is_large = compact and array.nbytes >= SMALLEST_BYTES
+        array, restore = narrowed(array, admit) if is_large else (array, b"")
+        items.append((array.itemsize, owner, array, restore))
 
     for slab in features.slabs:
         add(slab, slab.values)
@@ -91,7 +88,7 @@ def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item
         for part, tensor in parts_of(name, feature).items():
             if isinstance(tensor, Strings):
                 add(f"{part}:sizes", tensor.sizes)
-                items.append(_Item(1, f"{part}:bytes", tensor))
+                items.append((1, f"{part}:bytes", tensor, b""))
             else:
                 add(part, tensor)
     items.sort(key=itemgetter(0), reverse=True)

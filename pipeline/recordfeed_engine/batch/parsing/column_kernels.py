@@ -32,7 +32,15 @@ from recordfeed_engine.core.native.intrinsics import (
     store64,
     trailing_zeros,
 )
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from recordfeed_engine.core.native.jit import (
+    Bytes,
+    Ints,
+    MutableBytes,
+    Table,
+    brief_kernel,
+    inline,
+    kernel,
+)
 
 # A dense column: its key, kind, values a record, the output bytes a record before it, where its
 # default lies (MISSING if it has none), and whether a feature with no kind takes the default.
@@ -112,6 +120,13 @@ def read_dense(
                     tile[record, column[KEY]] = BAD
                     bad += 1
     return bad
+
+
+@brief_kernel
+def read_few_dense(
+    data: Bytes, cells: Table, columns: Table, defaults: Bytes, out: MutableBytes
+) -> int:
+    return read_dense(data, cells, columns, defaults, out)
 
 
 @kernel

@@ -21,7 +21,7 @@ from recordfeed_engine.core.native.intrinsics import (
     signed,
     wrapping_multiply,
 )
-from recordfeed_engine.core.native.jit import Bytes, Ints, Table, inline, kernel
+from recordfeed_engine.core.native.jit import Bytes, Ints, Table, brief_kernel, inline, kernel
 
 # A bucket of the key table. LABEL is the key's size, doubled, plus 1 for a feature list.
 HASH, LABEL, TEXT, KEY, BUCKET_COLUMNS = range(5)
@@ -152,3 +152,10 @@ def index_records(
         notes[record] = note
         bad += note == BAD
     return bad
+
+
+@brief_kernel
+def index_few_records(
+    data: Bytes, bounds: Ints, buckets: Ints, texts: Bytes, lists: bool, cells: Table, notes: Ints
+) -> int:
+    return index_records(data, bounds, buckets, texts, lists, cells, notes)

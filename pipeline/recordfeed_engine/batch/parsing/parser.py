@@ -109,9 +109,8 @@ class ExampleParser:
         admit(count * self._fixed_bytes)
         fixed = np.empty(count * self._fixed_bytes, np.uint8)
         table = self._fixed_table
-        if len(table) and column_kernels.read_dense(
-            records.data, cells, table, self._defaults, fixed
-        ):
+        read = column_kernels.read_few_dense if records.is_small else column_kernels.read_dense
+        if len(table) and read(records.data, cells, table, self._defaults, fixed):
             reader.suspect((cells == BAD).any(axis=1))
 
         def variable(column: Column) -> Rows:

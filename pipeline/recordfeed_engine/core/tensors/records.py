@@ -10,6 +10,8 @@ from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints
 from recordfeed_engine.core.tensors.types import Features, Strings, splits_of
 
+_SMALL_BYTES = 1 << 16
+
 Admit: TypeAlias = Callable[[int], None]
 """A function to call with the bytes that are about to be allocated, or with a negative number
 for bytes that have been freed. It raises if they would be too many."""
@@ -28,6 +30,11 @@ class Records:
     def of(cls, records: Sequence[bytes]) -> Self:
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         return cls(np.frombuffer(b"".join([*records, bytes(PADDING)]), np.uint8), splits_of(sizes))
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a kernel passes over them sooner than the GIL could be given up and had back."""
+        return self.bounds.item(-1) - self.bounds.item(0) < _SMALL_BYTES
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
