@@ -83,6 +83,6 @@ def test_the_fuzzer_notices_a_wrong_value(monkeypatch):
         out[-8::8] ^= np.uint8(1)
         return bad
 
-    monkeypatch.setattr(column_kernels, "read_dense", off_by_one)
+    monkeypatch.setattr(column_kernels, "read_few_dense", off_by_one)
     with pytest.raises(AssertionError):
         fuzz(2000)
