@@ -50,8 +50,8 @@ def _decode_photo(
     if max(scale_of(down, shrink), scale_of(across, shrink)) > MOST_SCALE:
         return False
     pixels_at = room_to_resize(facts[HEIGHT], facts[WIDTH], down[SIZE], across[SIZE], is_bicubic)
-    # libjpeg writes a row that starts at a multiple of 16 bytes past the CPU's cache, which is slow
-    # when the row is read again at once. Rows lie a multiple of 16 apart, so now none starts there.
+    # When a row's address is a multiple of 16, libjpeg bypasses the CPU's cache to write it, and
+    # resizing must then fetch it from memory. So every row starts 4 bytes after such an address.
     pixels = scratch[pixels_at // 16 * 16 + 20 :]
     rows, columns = (
         needed_pixels(down, shrink, is_bicubic),

@@ -1,6 +1,5 @@
 """Runs a `tokenizer.json` through Hugging Face's `tokenizers` library."""
 
-import hashlib
 import json
 import os
 from array import array
@@ -22,9 +21,11 @@ class Tokenizer:
     """
 
     def __init__(self, path: str, contents: bytes, has_own_threads: bool = True) -> None:
-        """`path` only names the file in errors. `has_own_threads` holds for the whole process."""
+        """`path` only names the file in errors.
+
+        Without `has_own_threads`, the library's thread pool is turned off for the whole process.
+        """
         self.path = path
-        self.digest = digest_of(contents)
         try:
             import tokenizers
         except ImportError:
@@ -57,10 +58,6 @@ class Tokenizer:
             arrays = (np.from_dlpack(each.ids_dlpack) for each in encodings)
             return [ids.astype(np.uint32).tobytes() for ids in arrays]
         return [array("I", each.ids).tobytes() for each in encodings]
-
-
-def digest_of(contents: bytes) -> str:
-    return hashlib.sha256(contents).hexdigest()
 
 
 def _encode_on_calling_threads(tokenizers: Any) -> None:

@@ -4,6 +4,7 @@ The library allocates for every token. The server gives all its threads one heap
 reuse each other's buffers, and there two threads would tokenize more slowly than one.
 """
 
+import hashlib
 import os
 import pickle
 import socket
@@ -16,7 +17,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from recordfeed_engine.batch.decoding.tokenizer import Tokenizer, digest_of
+from recordfeed_engine.batch.decoding.tokenizer import Tokenizer
 from recordfeed_engine.core.errors import InvalidArgument, Unavailable, quoted
 
 _ENDED = (OSError, EOFError, pickle.UnpicklingError)
@@ -27,7 +28,7 @@ class TokenizerProcess:
 
     def __init__(self, path: str, contents: bytes) -> None:
         self.path = path
-        self.digest = digest_of(contents)
+        self.digest = hashlib.sha256(contents).hexdigest()
         self._contents = contents
         self._lock = threading.Lock()
         self._child = _Child(path, contents)

@@ -63,8 +63,8 @@ class KeyIndex:
         admit(8 * len(records) * self._width)
         cells = np.empty((len(records), self._width), np.int64)
         notes = np.empty(len(records), np.int64)
-        is_brief = records.is_small
-        bad = (index_kernels.index_few_records if is_brief else index_kernels.index_records)(
+        index = index_kernels.index_few_records if records.is_small else index_kernels.index_records
+        bad = index(
             records.data, records.bounds, self._buckets, self._texts.data, self.lists, cells, notes
         )
         if self._columns_by_source is not None:
