@@ -19,9 +19,17 @@ _this_thread = threading.local()
 
 
 class Usage:
-    """The CPU time that one request or stream has had in the pools, with all of its tasks."""
+    """The CPU time that one request or stream has had in the pools, with all of its tasks.
+
+    It is counted only while it is light. Reading a thread's clock is a system call, at which Linux
+    often switches to another thread, while this one holds the GIL.
+    """
 
     seconds = 0.0
+
+    @property
+    def is_light(self) -> bool:
+        return self.seconds < _LIGHT_SECONDS
 
 
 usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
@@ -55,7 +63,7 @@ class Pool:
         """
         if (used := usage.get()) is None:
             usage.set(used := Usage())  # the calling task keeps it, and the tasks that it starts
-        if self._express and used.seconds < _LIGHT_SECONDS:
+        if self._express and used.is_light:
             return self._express.run(function, *arguments)
         loop = asyncio.get_running_loop()
         future = loop.create_future()
@@ -107,13 +115,14 @@ def _run_call(
 ) -> None:
     """Run one call on this worker thread, and pass its outcome to the event loop."""
     result = failure = None
-    began = time.thread_time()
+    began = time.thread_time() if used.is_light else None
     try:
         if not future.cancelled():
             result = function(*arguments)
     except BaseException as error:
         failure = _as_ordinary_exception(error)
-    used.seconds += time.thread_time() - began
+    if began is not None:
+        used.seconds += time.thread_time() - began
     with suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_finish, future, result, failure)
     del future, failure  # a failure refers to this frame, which must not refer back
