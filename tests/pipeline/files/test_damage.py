@@ -6,11 +6,13 @@ import lzma
 import random
 import tarfile
 import zipfile
+import zlib
 from itertools import accumulate
 
 import cramjam
 import numpy as np
 import pytest
+from zlib_ng import zlib_ng
 
 from recordfeed_engine.core.errors import TooLarge
 from recordfeed_engine.core.limits import MIB, Limits
@@ -255,6 +257,28 @@ def test_other_things_in_a_shards_place_are_named(stored, said):
     records, [error] = decode(stored)
     assert (records, error["code"], error["offset"]) == ([], "data_loss", 0)
     assert said in error["message"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_survives_damage_is_the_output_of_the_bytes_before_it(seed):
+    """Cursors of streams that skip damage depend on exactly these records."""
+    rng, damaged = random.Random(seed), 0
+    packer = zlib.compressobj(strategy=rng.choice([zlib.Z_FIXED, zlib.Z_DEFAULT_STRATEGY]))
+    words = [rng.randbytes(rng.randint(1, 9)) for _ in range(40)]
+    sound = packer.compress(b"".join(rng.choices(words, k=500))) + packer.flush()
+    for at in range(2, len(sound)):
+        stored = sound[:at] + bytes([sound[at] ^ 1 << rng.randrange(8)]) + sound[at + 1 :]
+        member, expected, found = zlib_ng.decompressobj(), b"", b""
+        try:
+            for place in range(len(stored)):
+                expected += member.decompress(stored[place : place + 1])
+        except zlib_ng.error:
+            damaged += 1
+            with pytest.raises(BrokenCompression):
+                for piece, _ in inflater_for("ZLIB").inflate(np.frombuffer(stored, np.uint8), True):
+                    found += piece.tobytes()
+            assert found == expected, at
+    assert damaged > 100
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])

@@ -5,13 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from recordfeed_engine.core.errors import DataLoss, Error, TooLarge, quoted
-from recordfeed_engine.core.limits import Limits
+from recordfeed_engine.core.limits import KIB, Limits
 from recordfeed_engine.core.native.jit import Bytes
 from recordfeed_engine.files.reading import kernels
 from recordfeed_engine.files.reading.items import Chunk, Damage, Item, Place
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 
 _MOST_RECORDS_PER_CHUNK = 8192
+# Copying a whole piece costs less than handling such a record as a chunk of its own.
+_SHORT_RECORD = 8 * KIB
 _BAD_LENGTH = "the checksum of the record's length is wrong, so the rest of the file is lost"
 
 
@@ -27,8 +29,8 @@ def frame(payload: bytes) -> bytes:
 class Framer:
     """Finds and checks the records in bytes that arrive in pieces of any size.
 
-    Records are checked in place, and only one that spans two pieces is copied. If the very first
-    record is unreadable, `identify` may return an error that names the file's real format.
+    If the very first record is unreadable, `identify` may return an error that names the file's
+    real format.
     """
 
     def __init__(
@@ -57,11 +59,12 @@ class Framer:
         """Take the file's next bytes, and return the records and damage that they complete."""
         items: list[Item] = []
         while self._pieces and len(data) and not self.broken:
-            missing = self.pending_bytes - self._collected
-            self._pieces.append(data[:missing])
+            is_short = self.pending_bytes < _SHORT_RECORD
+            taken = len(data) if is_short else self.pending_bytes - self._collected
+            self._pieces.append(data[:taken])
             self._collected += len(self._pieces[-1])
-            data = data[missing:]
-            if self._collected == self.pending_bytes:
+            data = data[taken:]
+            if self._collected >= self.pending_bytes:
                 self._scan(np.concatenate(self._pieces), items)
         if len(data) and not self.broken:
             self._scan(data, items)
@@ -89,7 +92,7 @@ class Framer:
 
     def _scan(self, data: Bytes, items: list[Item]) -> None:
         self._pieces, self.pending_bytes = [], 0
-        at, longest = 0, self._limits.max_record_bytes
+        at, longest = 0, int(self._limits.max_record_bytes)  # Numba is slow to take a ByteSize
         bounds = np.empty(
             min(len(data) // (HEADER + FOOTER), _MOST_RECORDS_PER_CHUNK) + 2, np.int64
         )

@@ -3,14 +3,13 @@
 import bz2
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
-from zlib_ng import zlib_ng
 
 from recordfeed_engine.core.limits import KIB, MIB
-from recordfeed_engine.core.native.jit import Bytes
+from recordfeed_engine.core.native.jit import Bytes, MutableBytes
+from recordfeed_engine.files.reading.deflate_stream import DeflateStream
 from recordfeed_engine.files.reading.kernels import starts_with_frame
 from recordfeed_engine.files.reading.signatures import codec_of
 
@@ -32,13 +31,11 @@ MOST_RATIOS = {
 }
 COMPRESSIONS = tuple(MOST_RATIOS)
 
-_DeflateError = cast(type[Exception], zlib_ng.error)
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 # Reads are multiples of this size, and damaged input reaches a codec one such unit at a time. The
 # codec therefore gets the same calls however a file is read, and the same records survive.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
-_SEVERAL_UNITS = 4 * READ_UNIT
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "BZIP2": bz2.BZ2Decompressor,
     "ZSTD": zstd.ZstdDecompressor,
@@ -155,68 +152,56 @@ class _Deflate:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._member: Any = None
-        self._tries_several_units = True
+        self._member: DeflateStream | None = None
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
-        pieces: list[bytes] = []
-        enough = max(3 * len(data) // 4, READ_UNIT)
-        at, rest, is_within_unit = 0, data[:0], False
-        while is_within_unit or at < len(data):
-            if sum(map(len, pieces)) >= enough:
-                yield _joined(pieces), True
-            if not is_within_unit:
-                if piece := self._inflate_several_units(
-                    data[at : at + _SEVERAL_UNITS], most=2 * len(data)
-                ):
-                    pieces.append(piece)
-                    at += _SEVERAL_UNITS
-                    continue
-                rest, at = data[at : at + READ_UNIT], at + READ_UNIT
-            piece, used, failure = self._step(rest)
-            pieces.append(piece)
-            if failure:
-                yield _joined(pieces), True
-                raise _damaged(self._name, failure)
-            rest = rest[used:]
-            is_within_unit = len(rest) > 0 or len(piece) == _OUTPUT_PIECE
-        yield _joined(pieces), False
+        size, has_more = max(3 * len(data) // 4, READ_UNIT), True
+        while has_more:
+            out = np.empty(size, np.uint8)
+            data, written, damage = self._fill(data, out)
+            has_more = written == size
+            # A short piece is copied, or it would keep more memory alive than it is counted for.
+            yield out if has_more else out[:written].copy(), has_more or bool(damage)
+            if damage:
+                raise _damaged(self._name, damage)
 
     def finish(self) -> None:
         if self._member:
             raise _truncated(self._name)
 
-    def _inflate_several_units(self, data: Bytes, most: int) -> bytes | None:
-        """Inflate several READ_UNITs in one call, which takes the GIL less often.
-
-        The call is made on a copy of the decompressor. If it meets damage, a member's end or too
-        much output, return None, and the caller goes through the same input unit by unit.
-        """
-        if not self._tries_several_units or not self._member or len(data) < _SEVERAL_UNITS:
-            return None
-        member = self._member.copy()
-        with suppress(_DeflateError):
-            output = member.decompress(data, most)
-            if 0 < len(output) < most and not member.eof:
-                self._member = member
-                return cast(bytes, output)
-        self._tries_several_units = False
-        return None
-
-    def _step(self, data: Bytes) -> tuple[bytes, int, str | None]:
-        """Returns the output, the input used, and what is wrong, if anything is."""
-        if not self._member:
-            if not len(data) or not data[0]:
-                return b"", int(data.astype(bool).argmax()) if data.any() else len(data), None
-            self._member = zlib_ng.decompressobj(_WINDOW_BITS[self._name])
-        member, before = self._member, self._member.copy()
-        try:
-            output = member.decompress(data, _OUTPUT_PIECE)
-        except _DeflateError as error:
-            return _salvage(before, data), len(data), str(error).rpartition(": ")[2]
-        if member.eof:
+    def _fill(self, data: Bytes, out: MutableBytes) -> tuple[Bytes, int, str | None]:
+        """Returns the unused input, the bytes written, and what is wrong, if anything is."""
+        written = 0
+        while written < len(out):
+            if not self._member:
+                if not len(data := _after_zeros(data)):
+                    break
+                self._member = DeflateStream.starting(_WINDOW_BITS[self._name])
+            before, room = self._member.copy(), out[written:]
+            used, more, has_ended, damage = self._member.inflate(data, room)
+            if damage:
+                return data, written + _before_damage(before, data[:used], room), damage
+            data, written = data[used:], written + more
+            if not has_ended:
+                break
             self._member = None
-        return output, len(data) - len(member.unused_data or member.unconsumed_tail), None
+        return data, written, None
+
+
+def _after_zeros(data: Bytes) -> Bytes:
+    if len(data) and not data[0]:
+        return data[data.astype(bool).argmax() :] if data.any() else data[:0]
+    return data
+
+
+def _before_damage(member: DeflateStream, data: Bytes, out: MutableBytes) -> int:
+    """Inflate again only the bytes before the one that fails, and return the output's size.
+
+    That is the same however the input was cut, and stored cursors count on those very records.
+    """
+    while (attempt := member.copy().inflate(data, out)).damage and len(data):
+        data = data[:-1]
+    return attempt.written
 
 
 def _zstd_window(frame: bytes) -> int:
@@ -240,14 +225,3 @@ def _joined(pieces: list[bytes]) -> Bytes:
     joined = b"".join(pieces)
     pieces.clear()
     return np.frombuffer(joined, np.uint8)
-
-
-def _salvage(member: Any, data: Bytes) -> bytes:
-    """Repeat a failed call byte by byte, to recover the output that came before the damage."""
-    pieces = []
-    try:
-        for at in range(len(data)):
-            pieces.append(member.decompress(data[at : at + 1]))
-    except _DeflateError:
-        pass
-    return b"".join(pieces)

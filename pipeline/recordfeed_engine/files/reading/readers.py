@@ -117,7 +117,7 @@ class MappedReader(Generic[Entry]):
         if records := framer.place.number - before.number:
             self._record_size = (framer.place.offset - before.offset) // records
         # The next stretch begins with the record that this one ended in, and holds all of it.
-        most = self._reading.chunk_size * (1 if self._reading.checks_payloads else 4)
+        most = self._reading.chunk_size * (2 if self._reading.checks_payloads else 8)
         usual = min(4 * self._stretch_size, most, _RECORDS_PER_STRETCH * self._record_size)
         self._stretch_size = max(usual, framer.forget_unfinished(), READ_UNIT)
         if self._copy:
@@ -182,7 +182,9 @@ class HeldReader(Generic[Entry]):
         is_first = self._decoder is None
         data = None if self._pieces else await self._next_chunk()
         entries = await self._reading.resources.compute.run(self.decode, data)
-        if self._queue.wanted and not self.is_done:
+        # A disk answers soon enough if it is asked once the chunk in hand is used up.
+        can_wait = self._pieces and self._reading.source.storage.is_local
+        if self._queue.wanted and not self.is_done and not can_wait:
             self._request_ahead(self._reading.requests_per_file if self._queue.taken else 1)
         if self._draft or (is_first and self._reading.source.cache):
             await self._reading.resources.disk.run(self._write_copy, is_first)
