@@ -1,7 +1,7 @@
 """Fifty clients, good and bad, against one server: `python -m benchmarks.soak [SECONDS]`.
 
 Exits with 1 unless every well-behaved client got its exact sequence, and the server kept within its
-memory and came back to its idle level. It sends only to the server that it starts, on loopback.
+memory and came back to its earlier level. It sends only to the server that it starts, on loopback.
 """
 
 import json
@@ -30,7 +30,7 @@ from recordfeed_engine.core.machine import usable_cpus
 from recordfeed_server.settings import Settings
 from tests.support.order import epoch_order, global_order
 
-# The real server, which also says how many asyncio tasks it has whenever it is sent a line.
+# The real server, which also says how many tasks and objects it has whenever it is sent a line.
 SERVER = """
 import asyncio, sys, threading
 from recordfeed_server.server import Server
@@ -40,9 +40,11 @@ class Counting(Server):
     async def startup(self, sockets=None):
         await super().startup(sockets)
         loop = asyncio.get_running_loop()
+        def report():
+            print(len(asyncio.all_tasks()), sys.getallocatedblocks(), flush=True)
         def answer():
             for _ in sys.stdin:
-                loop.call_soon_threadsafe(lambda: print(len(asyncio.all_tasks()), flush=True))
+                loop.call_soon_threadsafe(report)
         threading.Thread(target=answer, daemon=True).start()
 
 server = Counting(Settings(root=sys.argv[1], state_dir=sys.argv[2], port=0))
@@ -51,6 +53,7 @@ server.run()
 """
 FEATURES = {"id": "int64", "pad": "string"}
 MEMORY_BEYOND_THE_LIMIT = 500 * 1_000_000
+WARM_UP_SECONDS = 30
 SECONDS_TO_FINISH = 600  # for the streams that are under way when the time is up
 
 
@@ -171,6 +174,7 @@ def _post(body):
 def level_of(server):
     server.stdin.write("\n")
     server.stdin.flush()
+    tasks, objects = map(int, server.stdout.readline().split())
     process, status = psutil.Process(server.pid), Path(f"/proc/{server.pid}/status").read_text()
     return {
         # Mapped files are the system's to reclaim, so only anonymous memory counts.
@@ -178,7 +182,8 @@ def level_of(server):
         "mappings": Path(f"/proc/{server.pid}/maps").read_text().count("/data/"),
         "descriptors": process.num_fds(),
         "threads": process.num_threads(),
-        "tasks": int(server.stdout.readline()),
+        "tasks": tasks,
+        "Python objects": objects,
     }
 
 
@@ -189,36 +194,54 @@ def resting_level_of(server, seconds):
     return min(levels, key=lambda level: level["MB"])
 
 
-def run(server, root, seconds):
-    client = recordfeed.Client(url := server.stdout.readline().strip())
-    kinds = write_kinds(root, client)
-    print("idle:", idle := resting_level_of(server, 15))
-    with client.stream("plain", features=FEATURES, batch_size=1000) as stream:
-        next(stalled := iter(stream))
-        time.sleep(3)
-        print("one stalled reader adds", added := level_of(server)["MB"] - idle["MB"], "MB")
-        stalled.close()
-    soak, peak = Soak(url, root, kinds, seconds), idle
+def abuse(server, soak):
+    """Runs the fifty clients until their time is up. Gives the peak level, or None on a hang."""
     behaviours = [Soak.steady, Soak.stalling, Soak.reconnecting, Soak.vanishing, Soak.junk] * 9
     behaviours += [Soak.cutting] * 5
+    peak = level_of(server)
     with ThreadPoolExecutor(len(behaviours)) as pool:
         clients = [pool.submit(soak.repeat, each, n) for n, each in enumerate(behaviours)]
         while not all(each.done() for each in clients):
             peak = {name: max(value, peak[name]) for name, value in level_of(server).items()}
             time.sleep(1)
             if time.monotonic() > soak.end + SECONDS_TO_FINISH:
-                print("these streams hang:", httpx.get(f"{url}/v1/streams").text)
+                print("these streams hang:", httpx.get(f"{soak.url}/v1/streams").text)
                 server.kill()  # which frees the clients' threads
-                return False
+                return None
         for each in clients:
             each.result()
-    after = resting_level_of(server, 60)  # long enough to see memory creep back
-    print("peak:", peak, "\nafter:", after, "\nrounds:", dict(soak.counts))
-    settled = after.pop("MB") <= 1.2 * idle.pop("MB")
-    # anyio ends its idle threads only when it next needs one. Requests' limiters bound them.
-    settled &= after.pop("threads") <= idle.pop("threads") + usable_cpus() + 2 and after == idle
-    within_limit = peak["MB"] * 1_000_000 <= Settings().memory_limit + MEMORY_BEYOND_THE_LIMIT
-    return settled and within_limit and added < 200 and not soak.counts["WRONG"]
+    print("rounds:", dict(soak.counts), "\npeak:", peak)
+    return peak
+
+
+def run(server, root, seconds):
+    client = recordfeed.Client(url := server.stdout.readline().strip())
+    kinds = write_kinds(root, client)
+    print("fresh:", fresh := resting_level_of(server, 15))
+    with client.stream("plain", features=FEATURES, batch_size=1000) as stream:
+        next(stalled := iter(stream))
+        time.sleep(3)
+        print("one stalled reader adds", added := level_of(server)["MB"] - fresh["MB"], "MB")
+        stalled.close()
+    # The first clients make the server load the rest of its code, and leave its allocators' pages
+    # partly used. That happens once, so a leak is whatever the long run adds to the short one.
+    levels = []
+    for duration, rest in ((WARM_UP_SECONDS, 15), (seconds, 60)):
+        peak = abuse(server, soak := Soak(url, root, kinds, duration))
+        most = Settings().memory_limit + MEMORY_BEYOND_THE_LIMIT
+        if peak is None or peak["MB"] * 1_000_000 > most or soak.counts["WRONG"]:
+            return False
+        levels.append(resting_level_of(server, rest))  # long enough to see memory creep back
+        print(f"after {duration:.0f} s:", levels[-1], flush=True)
+    warm, after = levels
+    return (
+        added < 200
+        and after["MB"] <= 1.2 * warm["MB"]
+        and after["Python objects"] <= 1.05 * warm["Python objects"]
+        # anyio ends its idle threads only when it next needs one. Requests' limiters bound them.
+        and after["threads"] <= fresh["threads"] + usable_cpus() + 2
+        and all(after[name] <= fresh[name] for name in ("mappings", "descriptors", "tasks"))
+    )
 
 
 def main(seconds=1800):
