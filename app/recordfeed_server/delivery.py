@@ -37,7 +37,8 @@ async def deliver(
     opened: Callable[[int], None],
 ) -> None:
     """Batches, then the `end`. A failure is raised in its place. `opened` gets the stream's id."""
-    with closing(await engine.open_stream(options, encoding.render)) as stream:
+    stream = await engine.open_stream(options, encoding.render, may_shorten=encoding.is_compact)
+    with closing(stream):
         opened(engine.streams[stream])
         while batches := await stream.next():
             await sink(messages_of(engine, encoding, batches), batches)

@@ -85,15 +85,19 @@ class Engine:
         options: StreamOptions,
         render: Render = lambda features, _: features,
         name: str | None = None,
+        may_shorten: bool = False,
     ) -> Stream:
-        """The caller closes the stream. `render` gives each batch's body, on a worker thread."""
+        """The caller closes the stream. `render` gives each batch's body, on a worker thread.
+
+        `may_shorten` says that it can take the integers of `core/tensors/shortened.py`.
+        """
         self._check_room()
         plan = await plan_stream(options, self.catalog, self.snapshots.open)
         self._check_room()
         follower = Follower(
             plan.feed, plan.start, (options.rank, options.step_offset), self.feeds, self.resources
         )
-        stream = Stream(plan, follower, render, self.resources, self._closed)
+        stream = Stream(plan, follower, render, may_shorten, self.resources, self._closed)
         stream.name = name
         self.streams[stream] = next(self._numbers)
         if not self._watching:

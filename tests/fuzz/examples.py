@@ -16,7 +16,8 @@ from recordfeed_engine.core.errors import DataLoss, InvalidArgument
 from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.tensors import protobuf_messages
 from recordfeed_engine.core.tensors.records import Records, Unparsable
-from recordfeed_engine.core.tensors.types import Padded, Ragged, Sparse, Strings
+from recordfeed_engine.core.tensors.shortened import widened
+from recordfeed_engine.core.tensors.types import Padded, Ragged, Sparse, Strings, parts_of
 from recordfeed_engine.options.features import FeatureOptions, columns_of
 from tests.fuzz.mutation import mutated
 from tests.support.records import varint
@@ -47,7 +48,7 @@ def one_round(rng):
         size = rng.choice((1, 5, 40, 70))
         batch, records = records[:size], records[size:]
         try:
-            yield from _check(parser, features, lists, batch)
+            yield from _check(parser, features, lists, batch, rng)
         except Exception as failure:
             failure.add_note(f"features: {features}\nsequence_features: {lists}")
             failure.add_note(f"records: {[record.hex() for record in batch]}")
@@ -75,13 +76,15 @@ class _Writer:
     def __init__(self, rng):
         self._rng = rng
         self._oddness = rng.choice((0, 0.01, 0.05))
+        self._longest = rng.choice((0, 0, 0, 130))  # long runs of varints are decoded on vectors
+        self._widths = rng.choice(((7,), (7, 16), (7, 14, 21), (7, 28, 29), (7, 55, 56, 57, 64)))
 
     def record(self, features, lists):
         context = [self._entry(spec["key"], self._feature(spec)) for spec in features.values()]
         context.append(self._entry(self._rng.choice(_KEYS) + "x", b"\x1a\x03\x0a\x01\x07"))
         entries = []
         for spec in lists.values():
-            steps = [self._feature(spec, True) for _ in range(self._rng.randrange(4))]
+            steps = [self._feature(spec, True) for _ in range(self._rng.randrange(5))]
             entries.append(self._entry(spec["key"], b"".join(self._field(1, s) for s in steps)))
         return self._field(1, self._map(context)) + self._field(2, self._map(entries))
 
@@ -114,7 +117,7 @@ class _Writer:
     def _feature(self, spec, is_step=False):
         rng, count = self._rng, math.prod(spec["shape"])
         if spec["kind"] != "dense" and not (is_step and spec["kind"] == "padded"):
-            count *= rng.choice((0, 1, 1, 2, 3, 30 // count))
+            count *= rng.choice((0, 1, 1, 2, 3, 30 // count, self._longest // count))
         dtype = rng.choice([None, *_KINDS]) if self._odd() else spec["dtype"]
         count += self._odd()
         if dtype is None:
@@ -126,7 +129,7 @@ class _Writer:
             number, tag = 2, b"\x0d"
             items = [struct.pack("<f", rng.uniform(-9, 9)) for _ in range(count)]
         else:
-            number, tag, widths = 3, b"\x08", rng.choice(((7,), (7, 14, 21), (7, 55, 56, 57, 64)))
+            number, tag, widths = 3, b"\x08", rng.choice(((7,), self._widths, self._widths))
             items = [self._varint(rng.getrandbits(rng.choice(widths))) for _ in range(count)]
         cuts = [0, rng.randint(0, count), count] if self._odd() else [0, count]
         runs = [
@@ -138,7 +141,7 @@ class _Writer:
         return self._field(number, b"".join(runs))
 
 
-def _check(parser, features, lists, records):
+def _check(parser, features, lists, records, rng):
     faults, kept = {}, list(range(len(records)))
     while True:
         try:
@@ -148,6 +151,7 @@ def _check(parser, features, lists, records):
             assert unparsable.faults
             faults |= {kept[n]: error for n, error in unparsable.faults.items()}
             kept = [n for n in kept if n not in faults]
+    _check_together(parser, Records.of([records[n] for n in kept]), rng)
     rows = {
         name: dict(zip(kept, _rows(parsed[name], spec, name in lists), strict=True))
         for name, spec in (features | lists).items()
@@ -184,6 +188,26 @@ def _check(parser, features, lists, records):
             found = {name: rows[name][index] for name in rows}
             assert repr(found) == repr(expected), (index, found, expected)  # NaN is not NaN
             yield "read"
+
+
+def _check_together(parser, records, rng):
+    """Batches that are parsed in one go, perhaps shortened, are what each is alone."""
+    splits = sorted([0, *rng.choices(range(len(records) + 1), k=rng.randrange(3)), len(records)])
+    together = parser.parse_batches(records, splits, lambda size: None, rng.random() < 0.7)
+    for (found, size), (start, stop) in zip(together, pairwise(splits), strict=True):
+        alone, _ = parser.parse(records.between(start, stop), lambda size: None)
+        assert size == stop - start and _tensors(found) == _tensors(alone), splits
+
+
+def _tensors(features):
+    tensors = {}
+    for name, feature in features.items():
+        for part, each in parts_of(name, feature).items():
+            if isinstance(each, Strings):
+                tensors[part] = each.shape, each.flat_list()
+            else:
+                tensors[part] = each.shape, widened(each).dtype, widened(each).tobytes()
+    return tensors
 
 
 def _filler(spec):

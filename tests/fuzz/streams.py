@@ -36,6 +36,7 @@ _CONTENTS = [
     {"sequence_features": {"steps": _TOKENS, "padded": {"dtype": "int64", "key": "steps"}}},
     {"features": _PACKED, "pack": {"length": 9, "eos": 2}},
     {"features": _PACKED, "pack": {"length": 4096, "method": "best_fit"}},
+    {"features": _PACKED, "pack": {"length": 4096, "method": "best_fit", "pad": -100}},
     {"features": _PACKED, "pack": {"length": 9, "method": "best_fit", "too_long": "split"}},
     {
         "features": _PACKED,
@@ -84,7 +85,8 @@ async def drain(engine, rng, given):
     given = given | {"num_epochs": 1, "on_error": rng.choice(("skip", "skip", "fail"))}
     options = StreamOptions.read(given, engine.limits)
     encoding = format_named(rng.choice(("json", "safetensors")), compact=rng.random() < 0.7)
-    with closing(await engine.open_stream(options, encoding.render)) as stream:
+    stream = await engine.open_stream(options, encoding.render, may_shorten=encoding.is_compact)
+    with closing(stream):
         while await stream.next():
             pass
 

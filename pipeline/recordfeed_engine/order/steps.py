@@ -1,14 +1,12 @@
 """Cuts an order's units into steps, and each step into one slice for every rank."""
 
-import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from recordfeed_engine.core.errors import DataLoss, Error, reportable
+from recordfeed_engine.core.errors import Error, reportable
 from recordfeed_engine.core.limits import MIB, Limits
 from recordfeed_engine.core.memory import Allowance
 from recordfeed_engine.core.native.jit import Ints, Table
@@ -16,8 +14,7 @@ from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.order.events import End, Event, Run, Skip, State, TooLong, Wait
 from recordfeed_engine.order.reference_kernels import ADDRESS, held_bytes, stored_bytes
 from recordfeed_engine.order.references import new_references
-
-log = logging.getLogger("recordfeed")
+from recordfeed_engine.order.skips import SkipLimit, Skipped
 
 # Small steps travel together, so that a hop between threads is paid once for all of them.
 BLOCK_BYTES = 8 * MIB
@@ -41,7 +38,7 @@ class Step:
     start: int
     stop: int
     epoch: int = 0
-    skipped: list[tuple[int, int]] = field(default_factory=list)  # each fault's source and epoch
+    skipped: list[Skipped] = field(default_factory=list)
     too_long: TooLong = TooLong(0, 0)  # noqa: RUF009 (a tuple)
     dropped: int = 0
     end: End | None = None
@@ -102,18 +99,6 @@ class Block:
         return self.references[rows], splits
 
 
-def too_many_errors(max_errors: int, epoch: int) -> DataLoss:
-    return DataLoss(
-        f"more than max_errors ({max_errors}) records were skipped in epoch {epoch}; "
-        "the server's log lists them",
-        option="max_errors",
-    )
-
-
-def log_skipped(error: Error) -> None:
-    log.warning("skipped %s", error.message, extra={"fields": error.as_json()})
-
-
 class Cutter:
     """Collects an order's events into steps, and the steps into blocks."""
 
@@ -161,7 +146,7 @@ class Cutter:
 
     def _begin_step(self, start: State, unit: int) -> None:
         self._step, self._step_bytes = Step(start, start, unit, unit), 0
-        self._errors: Counter[tuple[int, int]] | None = None
+        self._skip_limit: SkipLimit | None = None
 
     def _is_full(self) -> bool:
         enough = len(self._steps) >= self._most_steps or self._bytes >= self._block_bytes
@@ -218,13 +203,10 @@ class Cutter:
         if (max_errors := self._schedule.max_errors) is None:
             raise skip.error.copy()
         if skip.is_new:
-            log_skipped(skip.error)
-            self._step.skipped.append(where := (skip.source, skip.epoch))
-            # Each Stream counts its epoch's skips. This count only ends a step that never fills.
-            self._errors = self._errors or Counter()
-            self._errors[where] += 1
-            if self._errors[where] > max_errors:
-                raise too_many_errors(max_errors, skip.epoch)
+            self._step.skipped.append(skipped := Skipped(skip.error, skip.source, skip.epoch))
+            skipped.log()
+            self._skip_limit = self._skip_limit or SkipLimit(max_errors)
+            self._skip_limit.count(skipped)
 
     def _end(self, end: End) -> None:
         step = self._step

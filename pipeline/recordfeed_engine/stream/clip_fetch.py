@@ -20,7 +20,6 @@ from recordfeed_engine.core.resources import Resources
 from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.types import Array
 from recordfeed_engine.files.reading.local_files import LocalFiles
-from recordfeed_engine.files.storage.mappings import disk_reads
 from recordfeed_engine.order.clips import frame_counts
 from recordfeed_engine.order.reference_kernels import (
     ADDRESS,
@@ -116,9 +115,12 @@ class ClipFetch:
         if self._pieces.missing:
             await self._pieces.read_missing(resources)
 
-    def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
-        records, faults = self._pieces.records(batch)
-        first = sum(self._counts[:batch]) if faults else 0
+    def groups(self) -> Iterator[range]:
+        return self._pieces.groups()
+
+    def records(self, batches: range) -> tuple[Records, dict[int, Error]]:
+        records, faults = self._pieces.records(batches)
+        first = sum(self._counts[: batches.start]) if faults else 0
         return records, {row: self._faults.get(first + row, own) for row, own in faults.items()}
 
     def check_files(self) -> None:
@@ -168,7 +170,7 @@ class ClipFetch:
         plan = self._sources[group[0][0]]
         frames = plan.selector and plan.selector.lengths
         assert isinstance(frames, Frames)
-        records, damage = whole.records(0)
+        records, damage = whole.records(range(1))
         whole.check_files()
         laid_out = frames.lay_out(records, np.ones(len(records), bool), admit)
         for at, record in enumerate(group):
@@ -228,14 +230,12 @@ class _PieceFetch(Fetch):
         )
         super().__init__(pieces, [count * per_clip for count in counts], sources, local, admit)
 
-    def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
-        if self._reads_before is None:
-            self._reads_before = disk_reads()
-        contents, (start, stop) = self._contents, self._starts[batch : batch + 2]
+    def _gather(self, start: int, stop: int, size: int) -> tuple[Records, dict[int, Error]]:
+        contents = self._contents
         pieces, states = self._references[start:stop], self._states[start:stop]
         per_clip = len(contents.pieces)
         count = len(pieces) // per_clip
-        self._admit(size := int(pieces[:, SIZE].sum()) + count * contents.header_bytes)
+        self._admit(size := size + count * contents.header_bytes)
         data, bounds = np.empty(size + PADDING, np.uint8), np.empty(count + 1, np.int64)
         clip_kernels.build_records(
             pieces,

@@ -1,7 +1,7 @@
 """Brings the bytes of a job's records together: from memory, from mappings, or from storage."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
@@ -49,7 +49,7 @@ from recordfeed_engine.stream.fetch_kernels import BAD_FRAME, BAD_PAYLOAD, MAPPE
 from recordfeed_engine.stream.inputs import SourcePlan
 
 _READS_IN_FLIGHT = 64
-_GATHERED_BYTES = 256 * KIB
+_GROUP_BYTES = 3 * MIB  # of the records that are copied together, and then parsed together
 _FILES_REMEMBERED = 4096
 # Records that are closer than the gap share a request, up to the request's size.
 _GAP_BYTES, _REQUEST_BYTES = 8 * KIB, 2 * MIB
@@ -70,7 +70,7 @@ class Fetch:
     """The records of a few batches, of which `counts` gives the sizes.
 
     If some are `missing`, await `read_missing`. Then, on a compute thread, call `records` for each
-    batch in turn and `check_files` at the end. Nothing may be delivered before that has passed.
+    of the `groups` and `check_files` at the end. Nothing may be delivered before that has passed.
     """
 
     def __init__(
@@ -99,7 +99,6 @@ class Fetch:
         self._byte_starts: list[int] = bounds[self._starts].tolist()
         largest = max(stop - start for start, stop in pairwise(self._byte_starts))
         self._limits.check("max_batch_bytes", largest, "bytes of records in one batch")
-        self._gathered = range(0)  # the batches that `_records` holds
         self._reads_before: int | None = None
         self.bytes_read = 0  # that no reader has counted
         if any(is_indexed := [not plan.parallelism for plan in sources]):
@@ -132,17 +131,19 @@ class Fetch:
         requests = (partial(self._request, each) for each in self._neighbours())
         await all_of(requests, _READS_IN_FLIGHT)
 
-    def records(self, batch: int) -> tuple[Records, dict[int, Error]]:
-        """A batch's records, and the faults of those that are damaged. Raises Changed."""
-        if batch not in self._gathered:
-            self._gather_from(batch)
-        start, stop = self._starts[batch : batch + 2]
-        first = self._starts[self._gathered.start]
-        records = Records(
-            self._records.data, self._records.bounds[start - first : stop - first + 1]
-        )
-        damaged = np.flatnonzero(self._states[start:stop] > MISSING).tolist() if self._bad else ()
-        return records, {row: self._fault(start + row) for row in damaged}
+    def groups(self) -> Iterator[range]:
+        """Yield runs of batches whose records are few enough to stay in the CPU's cache."""
+        start, most = 0, min(_GROUP_BYTES, self._limits.max_batch_bytes)
+        while start < len(self._starts) - 1:
+            fitting = bisect_right(self._byte_starts, self._byte_starts[start] + most) - 1
+            yield range(start, start := max(fitting, start + 1))
+
+    def records(self, batches: range) -> tuple[Records, dict[int, Error]]:
+        """These batches' records, and the faults of those that are damaged. Raises Changed."""
+        if self._reads_before is None:
+            self._reads_before = disk_reads()
+        size = self._byte_starts[batches.stop] - self._byte_starts[batches.start]
+        return self._gather(self._starts[batches.start], self._starts[batches.stop], size)
 
     def check_files(self) -> None:
         """Raises if a mapped file has changed, since its records may then be another version's."""
@@ -157,19 +158,14 @@ class Fetch:
         if disk_reads() != self._reads_before and MAPPED in self._states:
             self._local.is_cold = True
 
-    def _gather_from(self, batch: int) -> None:
-        """One batch, or a few small ones, so that the parser finds them in the CPU's cache."""
-        if self._reads_before is None:
-            self._reads_before = disk_reads()
-        first = self._byte_starts[batch]
-        most = min(_GATHERED_BYTES, self._limits.max_batch_bytes)
-        until = max(bisect_right(self._byte_starts, first + most) - 1, batch + 1)
-        self._admit(size := self._byte_starts[until] - first)
-        rows = slice(self._starts[batch], self._starts[until])
-        references = self._references[rows]
-        data, bounds = np.empty(size + PADDING, np.uint8), np.empty(len(references) + 1, np.int64)
-        self._bad = fetch_kernels.gather_checked(references, self._states[rows], bounds, data)
-        self._gathered, self._records = range(batch, until), Records(data, bounds)
+    def _gather(self, start: int, stop: int, size: int) -> tuple[Records, dict[int, Error]]:
+        """`size` is the bytes of the references from `start` to `stop`."""
+        self._admit(size)
+        references, states = self._references[start:stop], self._states[start:stop]
+        data, bounds = np.empty(size + PADDING, np.uint8), np.empty(stop - start + 1, np.int64)
+        has_damage = fetch_kernels.gather_checked(references, states, bounds, data)
+        damaged = np.flatnonzero(states > MISSING).tolist() if has_damage else ()
+        return Records(data, bounds), {row: self._fault(start + row) for row in damaged}
 
     def _count_as_read(self, rows: Ints) -> None:
         """What comes from the data cache is not read from storage."""

@@ -1,9 +1,9 @@
 """The work that one thread does in one go: a rank's slices of a few steps, made into messages."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,19 +13,15 @@ from recordfeed_engine.core.errors import Error, ResourceExhausted, reportable
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records, Unparsable
-from recordfeed_engine.core.tensors.types import Feature, Features, Strings, parts_of
+from recordfeed_engine.core.tensors.types import Array, Feature, Features, Strings, parts_of
 from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
+from recordfeed_engine.order.skips import SkipLimit, Skipped
 from recordfeed_engine.order.steps import Block, Step
 from recordfeed_engine.stream.clip_fetch import ClipFetch
 from recordfeed_engine.stream.fetch import Fetch
 from recordfeed_engine.stream.plan import StreamPlan
-
-
-class Skipped(NamedTuple):
-    error: Error
-    source: int
-    epoch: int
+from recordfeed_engine.stream.slices import Slice, joined, slice_of
 
 
 @dataclass(slots=True)
@@ -37,26 +33,10 @@ class Outcome:
     wanted: bool
     body: Any = None
     size: int = 0
+    rows: int = 0  # that were parsed, with the copies that pad a short batch
     skipped: list[Skipped] = field(default_factory=list)
     failure: Error | None = None
     damaged_image: str | None = None  # describes an image that was decoded in spite of damage
-
-
-class _Slice(NamedTuple):
-    records: Table  # each once
-    records_of_pieces: Ints | None  # unless they are the same
-    pieces: Table  # as the units have them, so that a record which is cut may come again
-    splits: Ints | None
-    own_units: int  # the others are copies that pad a short step
-    own_records: int
-
-    def owners_among(self, survivors: Ints | None) -> Ints:
-        """Where each piece's record stands among those that were parsed, or -1."""
-        parsed_at = np.arange(len(self.records))
-        if survivors is not None:
-            parsed_at[:] = -1
-            parsed_at[survivors] = np.arange(len(survivors))
-        return parsed_at if self.records_of_pieces is None else parsed_at[self.records_of_pieces]
 
 
 class Job:
@@ -67,6 +47,7 @@ class Job:
         local: LocalFiles,
         outcomes: list[Outcome],
         render: Render,
+        may_shorten: bool,
         meter: Meter,
     ) -> None:
         self._plan = plan
@@ -74,6 +55,7 @@ class Job:
         self._local = local
         self._wanted = [outcome for outcome in outcomes if outcome.wanted]
         self._render = render
+        self._may_shorten = may_shorten and not plan.clips
         self._meter = meter
         self.kept_bytes = 0  # by the finished batches; counted only where there are several ranks
         self._pads = plan.options.pad_remainder or plan.options.even_remainder
@@ -83,7 +65,9 @@ class Job:
     def run(self) -> bool:
         """Whether it is done. If not, await `fetch.read_missing`, and then call `finish`."""
         self._meter.total = self.kept_bytes = 0
-        self._slices = [self._slice(outcome.step) for outcome in self._wanted]
+        self._slices = [
+            slice_of(self._block, each.step, self._plan.options) for each in self._wanted
+        ]
         references = np.concatenate([each.records for each in self._slices])
         sizes = [len(each.records) for each in self._slices]
         plan = self._plan
@@ -97,14 +81,8 @@ class Job:
 
     def finish(self) -> None:
         """Raises if a file has changed, or memory is short. Any other failure is its step's."""
-        for number, (outcome, own) in enumerate(zip(self._wanted, self._slices, strict=True)):
-            fetched = self.fetch.records(number)
-            try:
-                self._make_batch(outcome, own, *fetched)
-            except ResourceExhausted:
-                raise
-            except Exception as failure:
-                outcome.failure = reportable(failure)
+        for group in self.fetch.groups():
+            if not self._make_batches(group, *self.fetch.records(group)):
                 break
         self.fetch.check_files()
 
@@ -115,29 +93,79 @@ class Job:
             outcome.body = None
             outcome.skipped.clear()
 
-    def _slice(self, step: Step) -> _Slice:
-        options, size = self._plan.options, step.stop - step.start
-        if self._pads and size < options.batch_size * options.world_size:
-            width = options.batch_size if options.pad_remainder else -(-size // options.world_size)
-            units, own_units = step.padded_slice_of(options.rank, width)
-            pieces, splits = self._block.units_at(units)
-            own_pieces = own_units if splits is None else splits.item(own_units)
-            return _Slice(pieces, None, pieces, splits, own_units, own_pieces)
-        start, stop = step.slice_of(options.rank, options.world_size)
-        pieces, splits = self._block.units(start, stop)
-        if self._plan.packer and pieces[:, FIRST].any():  # only a record that was cut comes twice
-            records, records_of_pieces = _distinct_records(pieces)
-            return _Slice(records, records_of_pieces, pieces, splits, stop - start, len(records))
-        return _Slice(pieces, None, pieces, splits, stop - start, len(pieces))
+    def _make_batches(self, group: range, records: Records, faults: dict[int, Error]) -> bool:
+        """Returns False if one of them has failed, which ends the stream."""
+        outcomes = self._wanted[group.start : group.stop]
+        slices = self._slices[group.start : group.stop]
+        splits = [0, *accumulate(len(own.records) for own in slices)]
+        together = []
+        if len(group) > 1 and not faults:
+            together = self._features_together(outcomes, slices, records, splits)
+        for place, (outcome, own) in enumerate(zip(outcomes, slices, strict=True)):
+            try:
+                if self.looks_for_absent_keys:
+                    self.looks_for_absent_keys, self.absent = False, self._plan.absent_from(records)
+                self._meter.batch = 0
+                if together:
+                    features = together[place]
+                else:
+                    start, stop = splits[place : place + 2]
+                    own_faults = {row - start: faults[row] for row in faults if start <= row < stop}
+                    parsed = self._parse(outcome, own, records.between(start, stop), own_faults)
+                    features = self._assemble(outcome, own, *parsed)
+                self._render_batch(outcome, own, features)
+            except ResourceExhausted:
+                raise
+            except Exception as failure:
+                outcome.failure = reportable(failure)
+                return False
+        return True
 
-    def _make_batch(
-        self, outcome: Outcome, own: _Slice, records: Records, faults: dict[int, Error]
-    ) -> None:
+    def _features_together(
+        self,
+        outcomes: Sequence[Outcome],
+        slices: Sequence[Slice],
+        records: Records,
+        splits: Sequence[int],
+    ) -> list[Features]:
+        """Make several batches with one call to each kernel, since a call gives up the GIL.
+
+        Returns none if anything is wrong. Making them one by one then finds what, and where.
+        """
+        meter, parse = self._meter, self._plan.parser.parse_batches
+        before, meter.batch = meter.total, 0
+        try:
+            records = self._with_origins(records, [own.records for own in slices])
+            if self._plan.packer:  # its rows are all alike, so they can be cut into batches after
+                [(whole, _)] = parse(records, [0, len(records)], meter, self._may_shorten)
+                rows = self._assemble(outcomes[0], joined(slices), whole, None)
+                return _cut(rows, [own.units for own in slices])
+            batches = []
+            parsed = parse(records, splits, meter, self._may_shorten)
+            for outcome, own, (features, size) in zip(outcomes, slices, parsed, strict=True):
+                outcome.size = own.own_records if self._pads else size
+                batches.append(self._assemble(outcome, own, features, None))
+            return batches
+        except (Unparsable, Error):
+            meter.total = before
+            return []
+
+    def _with_origins(self, records: Records, references: Sequence[Table]) -> Records:
+        """Add the records' seeds and sources, if the parser needs them."""
+        seeds, is_mix = self._plan.seeds, self._plan.options.sources
+        if not seeds and not is_mix:
+            return records
+        table = np.concatenate(references)
+        sources = table[:, SOURCE] if is_mix else None
+        return replace(records, seeds=seeds(table) if seeds else None, sources=sources)
+
+    def _assemble(
+        self, outcome: Outcome, own: Slice, features: Features, survivors: Ints | None
+    ) -> Features:
+        """Apply the stages that follow parsing."""
         plan = self._plan
-        if self.looks_for_absent_keys:
-            self.looks_for_absent_keys, self.absent = False, plan.absent_from(records)
-        features, survivors = self._parse(outcome, own, records, faults)
         parsed = own.records if survivors is None else own.records[survivors]
+        outcome.rows = len(parsed)
         if features.damaged:
             row = min(features.damaged)
             outcome.damaged_image = self._located(features.damaged[row], parsed[row]).message
@@ -145,13 +173,17 @@ class Job:
             features = plan.clips.finish(features, parsed)
         if plan.extras:
             features = _with_outputs(features, plan.extras.outputs(parsed))
-        rows = len(parsed)
         if plan.packer:
-            row_splits = np.zeros(1, np.int64) if own.splits is None else own.splits
             owners = own.owners_among(survivors)
-            features = plan.packer.pack(features, own.pieces, owners, row_splits, self._meter)
-            rows, outcome.size = len(row_splits) - 1, own.own_units
+            features = plan.packer.pack(features, own.pieces, owners, own.unit_splits, self._meter)
+        return features
+
+    def _render_batch(self, outcome: Outcome, own: Slice, features: Features) -> None:
+        plan = self._plan
+        if plan.packer:
+            outcome.size = own.own_units
         if plan.options.pad_remainder:
+            rows = own.units if plan.packer else outcome.rows
             features = _with_outputs(features, {"_valid": np.arange(rows) < outcome.size})
         before = self._meter.total
         outcome.body = self._render(features, self._meter)
@@ -161,7 +193,7 @@ class Job:
             self.kept_bytes += features.nbytes + views + self._meter.total - before
 
     def _parse(
-        self, outcome: Outcome, own: _Slice, fetched: Records, faults: dict[int, Error]
+        self, outcome: Outcome, own: Slice, fetched: Records, faults: dict[int, Error]
     ) -> tuple[Features, Ints | None]:
         """Parse until no record is at fault. If any was, also return the rows that were parsed."""
         plan, records, references = self._plan, fetched, own.records
@@ -176,13 +208,11 @@ class Job:
                 if self._pads and not plan.packer and len(sound):
                     rows = np.resize(sound, len(fetched))  # copies of the others fill the gaps
                 records, references = Records.of([fetched[row] for row in rows]), own.records[rows]
-            if plan.seeds:
-                records = replace(records, seeds=plan.seeds(references))
-            if plan.options.sources:
-                records = replace(records, sources=references[:, SOURCE])
-            self._meter.batch = 0
+            records, self._meter.batch = self._with_origins(records, [references]), 0
             try:
-                features, outcome.size = plan.parser.parse(records, self._meter)
+                [(features, outcome.size)] = plan.parser.parse_batches(
+                    records, [0, len(records)], self._meter, self._may_shorten
+                )
                 break
             except Unparsable as unparsable:
                 faults = dict(unparsable.faults)
@@ -190,8 +220,8 @@ class Job:
             outcome.size = own.own_records if sound is None else int(sum(sound < own.own_records))
         return features, rows
 
-    def _skip(self, outcome: Outcome, own: _Slice, faults: dict[int, Error]) -> None:
-        options, counts = self._plan.options, Counter[tuple[int, int]]()
+    def _skip(self, outcome: Outcome, own: Slice, faults: dict[int, Error]) -> None:
+        options, limit = self._plan.options, SkipLimit(self._plan.options.max_errors)
         counted: set[tuple[int, ...]] = set()  # where a record has many clips
         for row in sorted(faults):
             error = self._located(faults[row], own.records[row])
@@ -206,9 +236,7 @@ class Job:
                 counted.add(record)
             if is_first and row < own.own_records:
                 outcome.skipped.append(Skipped(error, source, epoch))
-                counts[source, epoch] += 1
-                if counts[source, epoch] > options.max_errors:
-                    return  # the stream fails at this step, so the rest would only fill the log
+                limit.count(outcome.skipped[-1])
 
     def _located(self, error: Error, reference: Ints) -> Error:
         """The same error, with the source, the file and the record that it is about."""
@@ -226,11 +254,9 @@ def _with_outputs(features: Features, outputs: dict[str, Feature]) -> Features:
     return Features(features.loose | outputs, features.slabs, (*features.names, *outputs))
 
 
-def _distinct_records(pieces: Table) -> tuple[Table, Ints]:
-    """Each record once, as its earliest piece, and which of those each piece belongs to."""
-    identities = pieces[:, [NUMBER, FILE, EPOCH, SOURCE]]
-    order = np.lexsort((pieces[:, FIRST], *identities.T))
-    is_new = np.diff(identities[order], axis=0, prepend=-1).any(axis=1)
-    records_of_pieces = np.empty(len(pieces), np.int64)
-    records_of_pieces[order] = np.cumsum(is_new) - 1
-    return pieces[order[is_new]], records_of_pieces
+def _cut(packed: Features, sizes: Sequence[int]) -> list[Features]:
+    arrays = cast(dict[str, Array], packed.loose)
+    return [
+        Features({name: array[start:stop] for name, array in arrays.items()})
+        for start, stop in pairwise(accumulate(sizes, initial=0))
+    ]

@@ -13,6 +13,7 @@ from recordfeed_engine.core.errors import Error, InvalidArgument, quoted
 from recordfeed_engine.core.native.jit import Bytes, Ints, Table
 from recordfeed_engine.core.tensors.literal import tensor_from_lists
 from recordfeed_engine.core.tensors.records import Admit, Records
+from recordfeed_engine.core.tensors.shortened import is_shortened, widened
 from recordfeed_engine.core.tensors.types import (
     Array,
     Feature,
@@ -30,6 +31,7 @@ from recordfeed_engine.stream import packing_kernels
 # Each record of a window is tried in every open row, so the work grows with the window's square.
 _LARGEST_WINDOW_OF_PAIRS = 1 << 14
 _NONE = np.empty(0, np.int64)
+_ZERO = np.zeros(8, np.uint8)  # of the widest type
 
 
 class _Layout(NamedTuple):
@@ -134,10 +136,17 @@ class Packer:
         for name, feature in features.items():
             place = self._layout_of.get(name, self._scalars_layout)
             values, starts, counts = _spans(feature)
-            pad = self._pad.get(name, np.zeros(values.itemsize, np.uint8))
+            pad = self._pad.get(name, _ZERO)
+            eos = self._eos.get(name, pad)
+            if is_shortened(values) and (
+                any(pad[values.itemsize :]) or any(eos[values.itemsize :])
+            ):
+                admit(8 * values.size)
+                values = widened(values)
+            fillers = eos[: values.itemsize], pad[: values.itemsize]
             out = allocate(name, self._layouts[place].length, values.dtype)
             packing_kernels.fill_rows(
-                raw_bytes(values), starts, counts, *plans[place], self._eos.get(name, pad), pad, out
+                raw_bytes(values), starts, counts, *plans[place], *fillers, out
             )
         for (prefix, length), plan in zip(self._layouts, plans, strict=True):
             segment_ids = allocate(f"{prefix}segment_ids", length, np.dtype(np.int32))

@@ -4,8 +4,55 @@ from __future__ import annotations
 
 from recordfeed_engine.batch.parsing.column_kernels import fill
 from recordfeed_engine.core.native.intrinsics import copy, store32
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, kernel
-from recordfeed_engine.order.reference_kernels import FIRST, LENGTH
+from recordfeed_engine.core.native.jit import (
+    Bytes,
+    Ints,
+    MutableBytes,
+    Table,
+    brief_kernel,
+    inline,
+    kernel,
+)
+from recordfeed_engine.order.draw_kernels import split_mix
+from recordfeed_engine.order.reference_kernels import (
+    EPOCH,
+    FILE,
+    FIRST,
+    LENGTH,
+    NUMBER,
+    SOURCE,
+    copy_row,
+)
+
+
+@inline
+def _is_same_record(one: Ints, other: Ints) -> bool:
+    differences = one[NUMBER] ^ other[NUMBER] | one[FILE] ^ other[FILE]
+    return bool(differences | one[EPOCH] ^ other[EPOCH] | one[SOURCE] ^ other[SOURCE] == 0)
+
+
+@brief_kernel
+def distinct_records(pieces: Table, buckets: Ints, records: Table, owners: Ints) -> int:
+    """Write each record once, as its earliest piece, and which of those each piece belongs to.
+
+    `buckets` is room for a hash table: a power of two, and more than the pieces. Returns how many
+    records there are.
+    """
+    buckets[:] = -1
+    count, last = 0, len(buckets) - 1
+    for row in range(len(pieces)):
+        piece = pieces[row]
+        file = split_mix(split_mix(piece[SOURCE], piece[EPOCH]), piece[FILE])
+        bucket = split_mix(file, piece[NUMBER]) & last
+        while buckets[bucket] >= 0 and not _is_same_record(records[buckets[bucket]], piece):
+            bucket = (bucket + 1) & last
+        is_new = buckets[bucket] < 0
+        if is_new:
+            buckets[bucket], count = count, count + 1
+        owners[row] = owner = buckets[bucket]
+        if is_new or piece[FIRST] < records[owner, FIRST]:
+            copy_row(records, owner, pieces, row)
+    return count
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,13 +23,14 @@ from recordfeed_engine.core.warnings import Notice
 from recordfeed_engine.files.reading.local_files import BadCopy, LocalFiles
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.events import End
-from recordfeed_engine.order.steps import Block, log_skipped, too_many_errors
+from recordfeed_engine.order.skips import SkipLimit, Skipped
+from recordfeed_engine.order.steps import Block
 from recordfeed_engine.stream.feed import Follower
 from recordfeed_engine.stream.fetch import Changed
-from recordfeed_engine.stream.job import Job, Outcome, Skipped
+from recordfeed_engine.stream.job import Job, Outcome
 from recordfeed_engine.stream.plan import StreamPlan
 
-_JOB_BYTES = 16 * MIB
+_JOB_BYTES = 32 * MIB
 _MOST_STEPS_PER_JOB = 256
 _SHARE_OF_FREE_MEMORY = 8
 _MEMORY_FLOOR = 256 * KIB
@@ -63,6 +64,7 @@ class Stream:
         plan: StreamPlan,
         follower: Follower,
         render: Render,
+        may_shorten: bool,
         resources: Resources,
         on_close: Callable[["Stream"], None],
     ) -> None:
@@ -71,6 +73,7 @@ class Stream:
         self._on_close = on_close
         self._follower = follower
         self._render = render
+        self._may_shorten = may_shorten
         self._resources = resources
         # A lone stream keeps the most that it has needed, so that a neighbour cannot take it. The
         # many ranks and workers of one job give theirs back, and take turns when memory is short.
@@ -85,8 +88,8 @@ class Stream:
         # Until a batch has been measured, one at a time.
         self._steps_per_job = self._most_jobs = 1
         self._is_awaited = self._has_parsed = self._has_warned_of_image = False
-        self._errors: Counter[tuple[int, int]] = Counter()  # by source and epoch
-        # Under `clips`, the files and numbers of the records that were skipped, keyed likewise.
+        self._skip_limit = SkipLimit(plan.options.max_errors)
+        # Under `clips`, the files and numbers of the skipped records, by source and epoch.
         self._skipped_records: dict[tuple[int, int], set[tuple[Any, Any]]] = {}
         self._warnings = list(plan.warnings)
         self._state, self._next_index = plan.start, plan.first_index
@@ -221,16 +224,11 @@ class Stream:
         if self.plan.clips:
             outcome.skipped = list(filter(self._is_new, outcome.skipped))
         for skipped in outcome.skipped:
-            log_skipped(skipped.error)
-        places = outcome.step.skipped + [(each.source, each.epoch) for each in outcome.skipped]
-        self.skipped += len(places)
-        self._resources.totals.skipped += len(places)
-        max_errors = self.plan.options.max_errors
-        for source, epoch in places:
-            self._errors[source, epoch] += 1
-            self._errors.pop((source, epoch - 2), None)
-            if self._errors[source, epoch] > max_errors:
-                raise too_many_errors(max_errors, epoch)
+            skipped.log()  # the step's own were logged once, for all ranks
+        self.skipped += len(all_skipped := outcome.step.skipped + outcome.skipped)
+        self._resources.totals.skipped += len(all_skipped)
+        for skipped in all_skipped:
+            self._skip_limit.count(skipped)
 
     def _adapt(self, job: _Pending) -> None:
         """Size the coming jobs by what this one took: one for each thread, as memory allows."""
@@ -238,8 +236,8 @@ class Stream:
             bytes_per_step = job.meter.total // parsed + 1
             shares = max(_SHARE_OF_FREE_MEMORY, 2 * self.plan.feed.members)
             room = (self._resources.budget.free + self._memory.reserved) // shares
-            # A job's ranks keep the threads busy together. Two more are being sent and waiting.
-            useful = -(-self._resources.compute.size // self.plan.feed.members) + 2
+            # A job's ranks keep the threads busy together. One more is being sent.
+            useful = -(-self._resources.compute.size // self.plan.feed.members) + 1
             steps = min(_JOB_BYTES, room // useful) // bytes_per_step
             self._steps_per_job = max(1, min(steps, _MOST_STEPS_PER_JOB))
             self._most_jobs = max(1, min(room // (bytes_per_step * self._steps_per_job), useful))
@@ -290,7 +288,7 @@ class Stream:
         if not parsing:
             self._ready.notify()
             return
-        job = Job(self.plan, block, local, outcomes, self._render, pending.meter)
+        job = Job(self.plan, block, local, outcomes, self._render, self._may_shorten, pending.meter)
         job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
         jobs.start_soon(until_cancelled, partial(self._run_job, job, local, pending))
 

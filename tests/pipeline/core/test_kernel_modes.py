@@ -36,6 +36,7 @@ assert not unfuzzed_kernels(), f"fuzz these, or list them in coverage.py: {unfuz
 """
 REFERENCES = """
 references.check_crc()
+references.check_gathering()
 references.check_shuffle_buffer()
 references.check_json_strings()
 references.check_images()
@@ -72,17 +73,18 @@ def test_a_generic_cpu_gives_the_same_results():
 
 def test_this_cpu_gives_the_same_results():
     references.check_crc()
+    references.check_gathering()
     assert all(tally.total() >= 5000 for tally in fuzz(5000).values())
 
 
 def test_the_fuzzer_notices_a_wrong_value(monkeypatch):
     read_dense = column_kernels.read_dense
 
-    def off_by_one(data, cells, columns, defaults, out):
-        bad = read_dense(data, cells, columns, defaults, out)
+    def off_by_one(*arguments):
+        bad, out = read_dense(*arguments), arguments[-3]
         out[-8::8] ^= np.uint8(1)
         return bad
 
-    monkeypatch.setattr(column_kernels, "read_few_dense", off_by_one)
+    monkeypatch.setattr(column_kernels, "read_dense", off_by_one)
     with pytest.raises(AssertionError):
         fuzz(2000)

@@ -8,6 +8,7 @@ from recordfeed_engine.core.native.intrinsics import (
     load64,
     shift_right,
     store8,
+    store16,
     store32,
     wrapping_add,
 )
@@ -30,8 +31,7 @@ def narrow(values: Bytes, size: int, lowest: int, out: MutableBytes) -> bool:
     elif size == 2:
         for index in range(len(values) >> 3):
             value = load64(values, 8 * index)
-            store8(out, 2 * index, value)
-            store8(out, 2 * index + 1, value >> 8)
+            store16(out, 2 * index, value)
             spread |= wrapping_add(value, -lowest)
     else:
         for index in range(len(values) >> 3):

@@ -16,9 +16,12 @@ from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.native.jit import Ints
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
 from recordfeed_engine.core.tensors.records import Admit
+from recordfeed_engine.core.tensors.shortened import is_shortened, unwrapped, widened
 from recordfeed_engine.core.tensors.types import Array, Features, raw_bytes
 
-SMALLEST_BYTES = 16 * KIB  # a smaller tensor takes less time to send than to shrink and restore
+_SMALLEST_BYTES = 16 * KIB  # a smaller tensor takes less time to send than to shrink and restore
+_BRIEF_BYTES = 256 * KIB
+_SAMPLED_VALUES = 16
 _SHORTEST_MEAN_SEGMENT = 4
 _RESTORE_WIDTH = {
     (np.dtype(wide), choice): to_json(
@@ -26,6 +29,10 @@ _RESTORE_WIDTH = {
     )
     for wide in (np.int64, np.int32, np.uint64, np.uint32)
     for choice, (_, offset) in enumerate(kernels.NARROW_TYPES)
+}
+_UNSIGNED_CHOICES = {
+    np.dtype(kind).itemsize: kernels.NARROW_TYPES.index((kind, 0))
+    for kind in (np.uint8, np.uint16, np.uint32)
 }
 
 
@@ -36,14 +43,27 @@ class Sent(NamedTuple):
 
 def narrowed(array: Array, admit: Admit) -> Sent:
     """Unsigned integers are narrowed as the signed ones with the same bits."""
-    if (array.dtype, 0) not in _RESTORE_WIDTH:
+    if is_shortened(array):
+        return _from_shortened(array)
+    if array.nbytes < _SMALLEST_BYTES or (array.dtype, 0) not in _RESTORE_WIDTH:
         return Sent(array)
     admit_beside(admit, array.nbytes // 2)
     out = np.empty(array.nbytes // 2, np.uint8)
-    if (choice := kernels.narrow(raw_bytes(array), array.itemsize, out)) < 0:
+    kernel = kernels.narrow_briefly if array.nbytes <= _BRIEF_BYTES else kernels.narrow
+    if (choice := kernel(raw_bytes(array), array.itemsize, out)) < 0:
         return Sent(array)
     narrow: Array = np.ndarray(array.shape, kernels.NARROW_TYPES[choice][0], out)
     return Sent(narrow, _RESTORE_WIDTH[array.dtype, choice])
+
+
+def _from_shortened(array: Array) -> Sent:
+    short, name = unwrapped(array)
+    if short.size * (wide := np.dtype(name)).itemsize < _SMALLEST_BYTES:
+        return Sent(short.astype(wide))
+    # A few values nearly always show that no narrower type would do.
+    if max(short.ravel()[:: short.size // _SAMPLED_VALUES].tolist()) >> 4 * short.itemsize == 0:
+        short = _unsigned(short)
+    return Sent(short, _RESTORE_WIDTH[wide, _UNSIGNED_CHOICES[short.itemsize]])
 
 
 def by_segment(features: Features, admit: Admit) -> dict[str, Sent]:
@@ -64,7 +84,7 @@ def _segmented_by(ids_name: str, features: Features, admit: Admit) -> dict[str, 
         and isinstance(positions, np.ndarray)
         and ids.dtype == positions.dtype == np.int32
         and ids.shape == positions.shape
-        and ids.nbytes >= SMALLEST_BYTES
+        and ids.nbytes >= _SMALLEST_BYTES
         and lengths_name not in features.names
     ):
         return {}
@@ -74,17 +94,17 @@ def _segmented_by(ids_name: str, features: Features, admit: Admit) -> dict[str, 
         return {}
     lengths = lengths[first:]
 
-    def restore(array: Array, method: str) -> bytes:
-        dtype = BY_NUMPY[array.dtype].safetensors
-        return to_json({"dtype": dtype, "shape": array.shape, method: lengths_name})
+    def restore(wide: Array, method: str) -> bytes:
+        dtype = BY_NUMPY[wide.dtype].safetensors
+        return to_json({"dtype": dtype, "shape": ids.shape, method: lengths_name})
 
     sent = {}
     for name, array in features.loose.items():
         if not isinstance(array, np.ndarray) or array.shape != ids.shape or array is positions:
             continue
         if (values := _one_value_each(array, lengths, admit)) is not None:
-            values = _unsigned(values) if name == ids_name else values
-            sent[name] = Sent(values, restore(array, "repeat"))
+            narrow = _unsigned(values) if name == ids_name else values
+            sent[name] = Sent(narrow, restore(values, "repeat"))
     if ids_name not in sent:
         return {}
     sent[positions_name] = Sent(sent[ids_name].array != 0, restore(positions, "count"))
@@ -95,7 +115,7 @@ def _one_value_each(array: Array, lengths: Ints, admit: Admit) -> Array | None:
     admit_beside(admit, len(lengths) * array.itemsize)
     values = np.empty(len(lengths), array.dtype)
     if kernels.one_value_per_segment(raw_bytes(array), array.itemsize, lengths, raw_bytes(values)):
-        return values
+        return widened(values)
     return None
 
 

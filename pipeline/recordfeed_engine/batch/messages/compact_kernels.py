@@ -10,10 +10,18 @@ from recordfeed_engine.core.native.intrinsics import (
     load32,
     load64,
     store8,
+    store16,
     store32,
     wrapping_add,
 )
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel
+from recordfeed_engine.core.native.jit import (
+    Bytes,
+    Ints,
+    MutableBytes,
+    brief_kernel,
+    inline,
+    kernel,
+)
 
 # The types that integers may travel in, narrowest first, each with what is added to a value on
 # arrival. The one with an offset holds token ids beside the label -100 or the padding -1.
@@ -65,11 +73,10 @@ def _store_as(choice: int, data: Bytes, item: int, out: MutableBytes) -> bool:
             bits_used |= wrapping_add(value, shift)
             store8(out, index, value)
     elif size == 2:
-        shorts = out.view(np.uint16)
         for index in range(count):
             value = _value(data, index, item)
             bits_used |= wrapping_add(value, shift)
-            shorts[index] = wrapping_add(value, -offset)
+            store16(out, 2 * index, wrapping_add(value, -offset))
     else:
         for index in range(count):
             value = _value(data, index, item)
@@ -92,6 +99,12 @@ def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
         if _store_as(choice, data, 8, out) if item == 8 else _store_as(choice, data, 4, out):
             return choice
     return -1
+
+
+@brief_kernel
+def narrow_briefly(data: Bytes, item: int, out: MutableBytes) -> int:
+    """The same, for a tensor that is too small to be worth giving up the GIL."""
+    return narrow(data, item, out)
 
 
 @kernel

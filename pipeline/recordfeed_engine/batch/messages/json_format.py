@@ -67,6 +67,7 @@ def _name_json(name: str) -> bytes:
 
 class JsonFormat:
     is_text = True
+    is_compact = False
     stream_media_type = "application/x-ndjson"
     media_type = "application/json"
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from recordfeed_engine.batch.messages.base import Piece
-from recordfeed_engine.batch.messages.compact import SMALLEST_BYTES, by_segment, narrowed
+from recordfeed_engine.batch.messages.compact import by_segment, narrowed
 from recordfeed_engine.batch.messages.json_format import plain_json
 from recordfeed_engine.core.limits import KIB
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
@@ -76,8 +76,7 @@ def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item
     items: list[_Item] = [(each.array.itemsize, name, *each) for name, each in segmented.items()]
 
     def add(owner: str | Slab, array: Array) -> None:
-        is_large = compact and array.nbytes >= SMALLEST_BYTES
-        array, restore = narrowed(array, admit) if is_large else (array, b"")
+        array, restore = narrowed(array, admit) if compact else (array, b"")
         items.append((array.itemsize, owner, array, restore))
 
     for slab in features.slabs:
@@ -100,13 +99,13 @@ class SafetensorsFormat:
     stream_media_type = media_type = "application/octet-stream"
 
     def __init__(self, compact: bool = False) -> None:
-        self._compact = compact
+        self.is_compact = compact
         self._layout: tuple[object, bytes] = (None, b"")
 
     def render(self, features: Features, admit: Admit) -> Body:
         entries, start = [self._layout_field(features)], 0
         pieces: list[Piece] = []
-        for _, owner, tensor, restore in _widest_first(features, self._compact, admit):
+        for _, owner, tensor, restore in _widest_first(features, self.is_compact, admit):
             size = tensor.nbytes
             if isinstance(tensor, Strings):
                 entries.append(_entry_template(owner, _BYTE, 1) % (size, start, start + size, b""))

@@ -15,6 +15,7 @@ from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.native.jit import Bytes, Ints
 from recordfeed_engine.core.tensors.dtypes import STRING
 from recordfeed_engine.core.tensors.records import Admit, Records
+from recordfeed_engine.core.tensors.shortened import is_shortened
 from recordfeed_engine.core.tensors.types import (
     Array,
     Feature,
@@ -38,7 +39,7 @@ class Finisher:
     def add(self, rows: Rows) -> None:
         column = rows.column
         splits = nested_splits(rows) if column.row_lengths else rows.splits
-        if column.conversion is None:
+        if column.conversion is None or is_shortened(rows.items):
             values = self._strings(rows.items) if column.dtype is STRING else rows.items
             self.outputs[column.name] = self._feature(rows, values, splits)
             return
@@ -107,7 +108,8 @@ class Finisher:
     def _strings(self, items: Ints) -> Strings:
         sizes = items & 0xFFFFFFFF
         self._admit(int(sizes.sum()))
-        return Strings.gathered(self._records.data, items >> 32, sizes, self._default_texts)
+        data, own_bytes = self._records.data, self._records.nbytes
+        return Strings.gathered(data, items >> 32, sizes, self._default_texts, own_bytes)
 
     def _spans(self, column: Column, items: Ints) -> Spans:
         if column.default is not None and items.min(initial=0) < 0:  # some lie among the defaults

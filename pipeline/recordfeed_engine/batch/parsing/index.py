@@ -10,7 +10,7 @@ from recordfeed_engine.batch.parsing import index_kernels
 from recordfeed_engine.batch.parsing.columns import Renames
 from recordfeed_engine.batch.parsing.protobuf_kernels import MISSING
 from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument
-from recordfeed_engine.core.native.jit import Ints, Table
+from recordfeed_engine.core.native.jit import Bytes, Ints, Table
 from recordfeed_engine.core.tensors import protobuf_messages
 from recordfeed_engine.core.tensors.records import Admit, Records
 
@@ -34,43 +34,42 @@ class KeyIndex:
         by_source = [
             [(is_list, own.get(name, name)) for is_list, name in self.columns] for own in renames
         ]
-        # The kernel looks for the stream's keys and for every source's.
-        stored = dict(self.columns)
-        for is_list, name in (key for own in by_source for key in own):
-            if name is not None:
-                stored.setdefault((is_list, name), len(stored))
-        self._width, self._columns_by_source = len(stored), None
+        stored, first, self._renames = self.columns, 0, np.empty((0, 0), np.int64)
+        self.width = len(self.columns)
         if any(own != list(self.columns) for own in by_source):
-            self._width += 1  # a last column, always MISSING, for the keys that a source lacks
-            self._columns_by_source = np.array(
+            # After the stream's keys comes a column that is always MISSING, for the keys that a
+            # source lacks, and then one for each key that some source stores.
+            first = len(self.columns) + 1
+            keys = (
+                (is_list, name) for own in by_source for is_list, name in own if name is not None
+            )
+            stored = {key: column for column, key in enumerate(dict.fromkeys(keys), first)}
+            self._renames = np.array(
                 [
-                    [
-                        len(stored) if name is None else stored[is_list, name]
-                        for is_list, name in own
-                    ]
+                    [first - 1 if name is None else stored[is_list, name] for is_list, name in own]
                     for own in by_source
                 ]
             )
+            self.width = first + len(stored)
         wanted = max(min(_BUCKETS_PER_KEY * len(stored), _ROOMY_UP_TO), 2 * len(stored), 1)
         size = 1 << (wanted - 1).bit_length()
         self._buckets = np.full(size * index_kernels.BUCKET_COLUMNS, MISSING, np.int64)
-        self._texts = Records.of([name for _, name in stored])
+        self._texts = texts = Records.of([name for _, name in stored])
         are_lists = np.array([is_list for is_list, _ in stored], np.int64)
-        index_kernels.insert_keys(self._buckets, self._texts.data, self._texts.bounds, are_lists)
+        index_kernels.insert_keys(self._buckets, texts.data, texts.bounds, are_lists, first)
 
     def locate(self, records: Records, admit: Admit) -> tuple[Table, Ints, int]:
         """Return the cells, each record's note (see the kernel), and how many notes are BAD."""
-        admit(8 * len(records) * self._width)
-        cells = np.empty((len(records), self._width), np.int64)
+        admit(8 * len(records) * self.width)
+        cells = np.empty((len(records), self.width), np.int64)
         notes = np.empty(len(records), np.int64)
-        index = index_kernels.index_few_records if records.is_small else index_kernels.index_records
-        bad = index(
-            records.data, records.bounds, self._buckets, self._texts.data, self.lists, cells, notes
-        )
-        if self._columns_by_source is not None:
-            columns = self._columns_by_source[[0] if records.sources is None else records.sources]
-            cells = np.ascontiguousarray(np.take_along_axis(cells, columns, axis=1))
-        return cells, notes, bad
+        return cells, notes, index_kernels.index_records(*self.arguments(records), cells, notes)
+
+    def arguments(self, records: Records) -> tuple[Bytes, Ints, Ints, Ints, Bytes, bool, Table]:
+        """Return what a kernel needs in order to find the keys in these records."""
+        sources = np.array(() if records.sources is None else records.sources, np.int64)
+        keys = self._buckets, self._texts.data, self.lists, self._renames
+        return records.data, records.bounds, sources, *keys
 
 
 def in_canonical_form(

@@ -13,15 +13,18 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
     field,
 )
 from recordfeed_engine.core.native.intrinsics import (
+    bit_length,
     cast_int,
     load8,
+    load16,
+    load32,
     load64,
     prefetch,
     shift_right,
     signed,
     wrapping_multiply,
 )
-from recordfeed_engine.core.native.jit import Bytes, Ints, Table, brief_kernel, inline, kernel
+from recordfeed_engine.core.native.jit import Bytes, Ints, Table, inline, kernel
 
 # A bucket of the key table. LABEL is the key's size, doubled, plus 1 for a feature list.
 HASH, LABEL, TEXT, KEY, BUCKET_COLUMNS = range(5)
@@ -61,7 +64,7 @@ def _bucket(buckets: Ints, texts: Bytes, data: Bytes, at: int, size: int, is_lis
     """Where the bucket that holds this key starts, or the empty one where it would go."""
     label, last = 2 * size + is_list, len(buckets) - BUCKET_COLUMNS
     hashed = _hash(data, at, size, label)
-    bucket = shift_right(wrapping_multiply(hashed ^ shift_right(hashed, 29), _SPREAD), 38) & last
+    bucket = shift_right(wrapping_multiply(hashed, _SPREAD), 64 - bit_length(last | 1)) & last
     while True:
         if _stored(buckets, bucket, HASH) == hashed and (
             size < _LONG
@@ -77,27 +80,19 @@ def _bucket(buckets: Ints, texts: Bytes, data: Bytes, at: int, size: int, is_lis
 
 
 @kernel
-def insert_keys(buckets: Ints, texts: Bytes, bounds: Ints, is_list: Ints) -> None:
+def insert_keys(buckets: Ints, texts: Bytes, bounds: Ints, is_list: Ints, first: int) -> None:
+    """`first` is the column of the first key."""
     for key in range(len(is_list)):
         at, size = bounds[key], bounds[key + 1] - bounds[key]
         bucket = _bucket(buckets, texts, texts, at, size, is_list[key])
         buckets[bucket + LABEL] = label = 2 * size + is_list[key]
         buckets[bucket + HASH] = _hash(texts, at, size, label)
-        buckets[bucket + TEXT], buckets[bucket + KEY] = at, key
+        buckets[bucket + TEXT], buckets[bucket + KEY] = at, first + key
 
 
 @inline
 def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
     """Where a map entry's key starts and ends, where its value starts, and its end or BAD."""
-    word = load64(data, at)
-    size, key_end = (word >> 8) & 0xFF, at + 4 + ((word >> 24) & 0xFF)
-    stop = at + 2 + size
-    if (  # most entries are short enough for all three lengths to be single bytes
-        word & 0x80FF80FF == FIELD_1 | FIELD_1 << 16
-        and key_end + 2 <= stop <= end
-        and load64(data, key_end) & 0xFFFF == FIELD_2 | (stop - key_end - 2) << 8
-    ):
-        return at + 4, key_end, key_end + 2, stop
     entry, stop = field(data, at, end, FIELD_1)
     if stop == BAD:
         return at, at, at, BAD
@@ -111,12 +106,41 @@ def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
 
 
 @inline
+def _index_short_entries(
+    data: Bytes, at: int, end: int, is_list: int, buckets: Ints, texts: Bytes, cells: Ints
+) -> tuple[int, int]:
+    """Go on while all three lengths in an entry are single bytes, as in most entries.
+
+    Returns where it stopped, and 1 if it met a key that is not in the table.
+    """
+    strangers = 0
+    while at < end:
+        size, key_size = load8(data, at + 1), load8(data, at + 3)
+        stop, value = at + 2 + size, at + 6 + key_size
+        if load32(data, at) & 0x80FF80FF != FIELD_1 | FIELD_1 << 16 or not value <= stop <= end:
+            break
+        if load16(data, value - 2) != FIELD_2 | (stop - value) << 8:
+            break
+        wanted = _stored(buckets, _bucket(buckets, texts, data, at + 4, key_size, is_list), KEY)
+        if wanted == MISSING:
+            strangers = 1
+        else:
+            cells[np.uint64(wanted)] = cell_of(value, stop)
+        at = stop
+    return at, strangers
+
+
+@inline
 def _index_map(
     data: Bytes, at: int, end: int, is_list: int, buckets: Ints, texts: Bytes, cells: Ints
 ) -> int:
     """Returns 1 if some key is not in the table, BAD for an unusual entry, or else 0."""
     strangers = 0
-    while at < end:
+    while True:
+        at, met_strangers = _index_short_entries(data, at, end, is_list, buckets, texts, cells)
+        strangers |= met_strangers
+        if at >= end:
+            return strangers
         key, key_end, value, at = _entry(data, at, end)
         if at == BAD:
             return BAD
@@ -125,16 +149,24 @@ def _index_map(
             strangers = 1
         else:
             cells[np.uint64(wanted)] = cell_of(value, at)  # as in protobuf, the last entry wins
-    return strangers
 
 
 @kernel
 def index_records(
-    data: Bytes, bounds: Ints, buckets: Ints, texts: Bytes, lists: bool, cells: Table, notes: Ints
+    data: Bytes,
+    bounds: Ints,
+    sources: Ints,
+    buckets: Ints,
+    texts: Bytes,
+    lists: bool,
+    renames: Table,
+    cells: Table,
+    notes: Ints,
 ) -> int:
     """Fill a row of `cells` for each record, and return how many records are BAD.
 
-    A record's note is BAD, 1 if it has keys that were not asked for, or 0.
+    A record's note is BAD, 1 if it has keys that were not asked for, or 0. If `renames` has
+    columns, the row for a record's source says which of its cells are copied to its first ones.
     """
     bad = 0
     for record in range(len(notes)):
@@ -149,13 +181,9 @@ def index_records(
                 note = BAD
             elif lists or not is_list:
                 note = _index_map(data, start, at, is_list, buckets, texts, cells[record]) or note
+        for key in range(renames.shape[1]):
+            source = sources[record] if len(sources) else 0
+            cells[record, key] = cells[record, renames[source, key]]
         notes[record] = note
         bad += note == BAD
     return bad
-
-
-@brief_kernel
-def index_few_records(
-    data: Bytes, bounds: Ints, buckets: Ints, texts: Bytes, lists: bool, cells: Table, notes: Ints
-) -> int:
-    return index_records(data, bounds, buckets, texts, lists, cells, notes)

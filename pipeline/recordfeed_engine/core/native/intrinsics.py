@@ -84,8 +84,8 @@ def _storer(size: int) -> Callable[[MutableBytes, int, int], None]:
 # Says "this is an int" to Numba and to the type checker alike.
 cast_int = cast(Callable[[Any], int], numba.int64)
 
-load8, load32, load64 = _loader(1), _loader(4), _loader(8)
-store8, store32, store64 = _storer(1), _storer(4), _storer(8)
+load8, load16, load32, load64 = _loader(1), _loader(2), _loader(4), _loader(8)
+store8, store16, store32, store64 = _storer(1), _storer(2), _storer(4), _storer(8)
 
 _copy = _operation(
     types.void,
@@ -96,26 +96,53 @@ _copy = _operation(
 )
 
 
-def _emit_high_bits(builder: Any, base: Any, at: Any) -> Any:
-    vector = ir.VectorType(ir.IntType(8), 16)
-    lanes = builder.load(builder.bitcast(builder.gep(base, [at]), vector.as_pointer()), align=1)
-    signs = builder.icmp_signed("<", lanes, ir.Constant(vector, None))
-    return builder.zext(builder.bitcast(signs, ir.IntType(16)), _WORD)
-
-
-_high_bits = _operation(types.int64, _emit_high_bits, 2)
-_prefetch = _operation(
+_clear = _operation(
     types.void,
-    lambda builder, base, at: builder.call(
-        cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(ir.VoidType(), [_BYTES, *[_HALF] * 3]),
-            "llvm.prefetch.p0",
-        ),
-        [builder.gep(builder.bitcast(base, _BYTES), [at]), _HALF(0), _HALF(3), _HALF(1)],
-    ),
-    2,
+    lambda builder, target, to, size: cgutils.memset(builder, builder.gep(target, [to]), size, 0),
+    3,
 )
+
+
+def _high_bits_reader(size: int) -> Callable[[Bytes, int], int]:
+    def emit(builder: Any, base: Any, at: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), size)
+        lanes = builder.load(builder.bitcast(builder.gep(base, [at]), vector.as_pointer()), align=1)
+        signs = builder.icmp_signed("<", lanes, ir.Constant(vector, None))
+        return builder.zext(builder.bitcast(signs, ir.IntType(size)), _WORD)
+
+    operation = _operation(types.int64, emit, 2)
+
+    def high_bits(data: Bytes, at: int) -> int:
+        _check(data, at, size)
+        return cast_int(operation((data, at)))
+
+    return inline(high_bits)
+
+
+# The top bit of each of so many bytes.
+high_bits_of_16, high_bits_of_64 = _high_bits_reader(16), _high_bits_reader(64)
+
+
+def _prefetcher(locality: int) -> Callable[[Any, int, int], None]:
+    def emit(builder: Any, base: Any, at: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, *[_HALF] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.gep(builder.bitcast(base, _BYTES), [at])
+        builder.call(function, [address, _HALF(0), _HALF(locality), _HALF(1)])
+
+    operation = _operation(types.void, emit, 2)
+
+    def prefetch(array: Any, at: int, size: int) -> None:
+        for line in range(at, at + size, 64):
+            operation((array, line))
+
+    return inline(prefetch)
+
+
+# These ask the CPU to load some bytes soon, into its first cache or its second. It can wait for
+# more of the latter at once. Being only hints, they are safe at any address.
+prefetch, prefetch_far = _prefetcher(3), _prefetcher(2)
+
 _shift_right = _operation(types.int64, lambda builder, word, bits: builder.lshr(word, bits), 2)
 _add = _operation(types.int64, lambda builder, left, right: builder.add(left, right), 2)
 _multiply = _operation(types.int64, lambda builder, left, right: builder.mul(left, right), 2)
@@ -144,34 +171,44 @@ def copy(target: MutableBytes, to: int, source: Bytes, start: int, size: int) ->
 
 
 @inline
-def high_bits(data: Bytes, at: int) -> int:
-    """The top bit of each of 16 bytes."""
-    _check(data, at, 16)
-    return cast_int(_high_bits((data, at)))
+def clear(target: MutableBytes, to: int, size: int) -> None:
+    _check(target, to, size)
+    _clear((target, to, size))
 
 
-@inline
-def prefetch(array: Any, at: int, size: int) -> None:
-    """Ask the CPU to load these bytes soon. Being only a hint, it is safe at any address."""
-    for line in range(at, at + size, 64):
-        _prefetch((array, line))
+def _byte_array(context: Any, builder: Any, kind: Any, data: Any, size: Any) -> Any:
+    array = context.make_array(kind)(context, builder)
+    layout = {"shape": [size], "strides": [_WORD(1)], "itemsize": _WORD(1)}
+    context.populate_array(array, data=data, meminfo=None, **layout)
+    return array._getvalue()
 
 
 def _bytes_at(_: Any, address: Any, size: Any) -> Any:
     kind = types.Array(types.uint8, 1, "C", readonly=True)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        array = context.make_array(kind)(context, builder)
         data = builder.inttoptr(arguments[0], _BYTES)
-        layout = {"shape": [arguments[1]], "strides": [_WORD(1)], "itemsize": _WORD(1)}
-        context.populate_array(array, data=data, meminfo=None, **layout)
-        return array._getvalue()
+        return _byte_array(context, builder, kind, data, arguments[1])
 
     return kind(types.int64, types.int64), generate
 
 
+def _scratch_bytes(_: Any) -> Any:
+    kind = types.Array(types.uint8, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = builder.bitcast(cgutils.alloca_once(builder, _WORD, SCRATCH_BYTES // 8), _BYTES)
+        return _byte_array(context, builder, kind, data, _WORD(SCRATCH_BYTES))
+
+    return kind(), generate
+
+
 bytes_at: Callable[[int, int], Bytes] = intrinsic(_bytes_at)
 """Views memory, by address and size, that a Python object keeps alive while the kernel runs."""
+
+SCRATCH_BYTES = 256
+scratch_bytes: Callable[[], MutableBytes] = intrinsic(_scratch_bytes)
+"""Room on the stack, which lasts until the calling function returns."""
 
 
 @inline

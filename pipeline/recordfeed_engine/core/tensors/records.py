@@ -1,16 +1,16 @@
 """Serialized records on their way to becoming a batch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, TypeAlias
+from itertools import pairwise
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from recordfeed_engine.core.errors import Error
 from recordfeed_engine.core.native.jit import PADDING, Bytes, Ints
 from recordfeed_engine.core.tensors.types import Features, Strings, splits_of
-
-_SMALL_BYTES = 1 << 16
 
 Admit: TypeAlias = Callable[[int], None]
 """A function to call with the bytes that are about to be allocated, or with a negative number
@@ -32,15 +32,19 @@ class Records:
         return cls(np.frombuffer(b"".join([*records, bytes(PADDING)]), np.uint8), splits_of(sizes))
 
     @property
-    def is_small(self) -> bool:
-        """Whether a kernel passes over them sooner than the GIL could be given up and had back."""
-        return self.bounds.item(-1) - self.bounds.item(0) < _SMALL_BYTES
+    def nbytes(self) -> int:
+        return self.bounds.item(-1) - self.bounds.item(0)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, index: int) -> bytes:
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
+
+    def between(self, start: int, stop: int) -> "Records":
+        seeds = None if self.seeds is None else self.seeds[start:stop]
+        sources = None if self.sources is None else self.sources[start:stop]
+        return Records(self.data, self.bounds[start : stop + 1], seeds, sources)
 
     def as_strings(self) -> Strings:
         return Strings(np.diff(self.bounds), self.data[self.bounds[0] : self.bounds[-1]])
@@ -69,13 +73,24 @@ class Unparsable(Exception):
         self.faults = faults
 
 
-class Parser(Protocol):
+class Parser(ABC):
     """Makes batches from records. Many threads call one at once."""
 
+    @abstractmethod
     def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         """Return the batch's features and its `size`. Raises Unparsable."""
 
+    def parse_batches(
+        self, records: Records, splits: Sequence[int], admit: Admit, may_shorten: bool = False
+    ) -> list[tuple[Features, int]]:
+        """Parse consecutive batches, of which batch b has the records from `splits[b]` on.
 
-class RawRecords:
+        With `may_shorten`, integers may come in the form that `shortened.py` describes. A failure
+        does not tell which of several batches it is about.
+        """
+        return [self.parse(records.between(*each), admit) for each in pairwise(splits)]
+
+
+class RawRecords(Parser):
     def parse(self, records: Records, admit: Admit) -> tuple[Features, int]:
         return Features({"records": records.as_strings()}), len(records)

@@ -45,10 +45,17 @@ class Strings:
         return cls(sizes if shape is None else sizes.reshape(shape), data)
 
     @classmethod
-    def gathered(cls, data: Bytes, starts: Ints, sizes: Ints, spare: Bytes = NO_BYTES) -> Self:
-        """Large strings, such as images, stay where they are: a socket can gather them itself."""
+    def gathered(
+        cls, data: Bytes, starts: Ints, sizes: Ints, spare: Bytes = NO_BYTES, among: int = 0
+    ) -> Self:
+        """Large strings, such as images, stay where they are: a socket can gather them itself.
+
+        They are copied if they would keep far more bytes alive than their own. If `data` is shared
+        with other batches, `among` is this one's part of it.
+        """
         total = int(sizes.sum())
-        if total > _LARGE_STRING * sizes.size and 2 * total > len(data) and starts.min() >= 0:
+        is_large = total > _LARGE_STRING * sizes.size and 2 * total > (among or len(data))
+        if is_large and starts.min() >= 0:
             spans = map(slice, starts.ravel().tolist(), (starts + sizes).ravel().tolist())
             return cls(sizes, list(map(data.data.__getitem__, spans)))
         out = np.empty(total, np.uint8)

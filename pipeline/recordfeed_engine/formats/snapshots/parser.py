@@ -9,7 +9,7 @@ import numpy as np
 
 from recordfeed_engine.core.errors import DataLoss, Error, InvalidArgument, quoted
 from recordfeed_engine.core.tensors.dtypes import STRING, DType
-from recordfeed_engine.core.tensors.records import Admit, Records, Unparsable
+from recordfeed_engine.core.tensors.records import Admit, Parser, Records, Unparsable
 from recordfeed_engine.core.tensors.types import (
     Array,
     Feature,
@@ -35,7 +35,7 @@ from recordfeed_engine.formats.snapshots.stacking import (
 from recordfeed_engine.formats.snapshots.variants import value_from_variants
 
 
-class ElementParser:
+class ElementParser(Parser):
     """Makes a batch from one element as stored, if `batched`, or by stacking several.
 
     `kinds` gives the kind of each feature of the stream that was saved, if that is known.
