@@ -11,6 +11,8 @@ import numpy as np
 from recordfeed_engine.batch.messages.json_format import tensors_json
 from recordfeed_engine.core.tensors.types import Strings
 from recordfeed_engine.files.reading.kernels import checksum
+from recordfeed_engine.order.reference_kernels import ADDRESS, COLUMNS, SIZE
+from recordfeed_engine.stream.fetch_kernels import MAPPED, gather_checked
 from tests.support.engine import ids_of, stream
 from tests.support.order import epoch_order
 from tests.support.pictures import decoded, saved
@@ -27,6 +29,29 @@ def check_crc():
                 piece = np.frombuffer(data, np.uint8, length, start)
                 expected = int.from_bytes(frame(piece.tobytes())[-4:], "little")
                 assert checksum(piece) == expected, (start, length)
+
+
+def check_gathering():
+    """Long records are checked as they are copied. A wrong bit anywhere must show."""
+    rng = random.Random(0)
+    around = [0, 8 * 1024, *range(3 * _THREE_WAY_STRETCH, 40_000, _THREE_WAY_STRETCH)]
+    sizes = [abs(size + more) for size in around for more in (-9, -1, 0, 1, 64)]
+    records = [rng.randbytes(size) for size in rng.sample(sizes * 3, 3 * len(sizes))]
+    frames = [np.frombuffer(frame(record), np.uint8).copy() for record in records]
+    for is_damaged in (False, True):
+        references = np.zeros((len(frames), COLUMNS), np.int64)
+        references[:, ADDRESS] = [each.ctypes.data + 12 for each in frames]
+        references[:, SIZE] = list(map(len, records))
+        for each in frames[::2] if is_damaged else ():
+            each[rng.randrange(len(each))] ^= 1 << rng.randrange(8)
+        states, bounds = np.full(len(frames), MAPPED), np.empty(len(frames) + 1, np.int64)
+        out = np.empty(references[:, SIZE].sum(), np.uint8)
+        gather_checked(references, states, bounds, out)
+        for row, record in enumerate(records):
+            is_sound = not is_damaged or row % 2 == 1
+            assert (states[row] == MAPPED) == is_sound, len(record)
+            copied = out[bounds[row] : bounds[row + 1]].tobytes()
+            assert copied == (record if is_sound else bytes(len(record)))
 
 
 def check_shuffle_buffer():

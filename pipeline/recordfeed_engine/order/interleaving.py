@@ -35,7 +35,7 @@ from recordfeed_engine.order.references import Fault, Found, new_references
 from recordfeed_engine.order.replay import MOST_LISTED, Removal, listed, other_records
 
 SHORTEST_CHECKPOINT_GAP = 1024
-_RECORDS_PER_RUN, _BYTES_PER_DRAINED_RUN = 4096, 4 * MIB
+_RECORDS_PER_RUN, _BYTES_PER_DRAINED_RUN = 8192, 4 * MIB
 _NO_LIMIT = 1 << 62
 
 
@@ -128,9 +128,9 @@ class Interleaving:
         buffer, out, checksums = self._buffer, new_references(0), np.empty(0, np.int64)
         while len(self._lanes) and self._entered < entry_limit:
             next_checkpoint = (self._entered // self._gap + 1) * self._gap
-            if not len(out):
-                out = new_references(_RECORDS_PER_RUN)
-                checksums = np.empty(_RECORDS_PER_RUN, np.int64)
+            if not len(out):  # a run ends at the checkpoint in any case
+                out = new_references(min(next_checkpoint - self._entered, _RECORDS_PER_RUN))
+                checksums = np.empty(len(out), np.int64)
             need, given = buffer_kernels.take_turns(
                 self._lanes,
                 self._turns.turn_size,

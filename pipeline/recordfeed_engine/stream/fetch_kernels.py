@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from recordfeed_engine.core.native.crc import masked_crc
+from recordfeed_engine.core.native.crc import copy_with_crc, masked_crc
 from recordfeed_engine.core.native.files import (
     FILE_SIZE,
     close_file,
@@ -17,9 +17,16 @@ from recordfeed_engine.core.native.intrinsics import (
     copy,
     load32,
     load64,
-    prefetch,
+    prefetch_far,
 )
-from recordfeed_engine.core.native.jit import Ints, MutableBytes, Table, brief_kernel, kernel
+from recordfeed_engine.core.native.jit import (
+    Ints,
+    MutableBytes,
+    Table,
+    brief_kernel,
+    inline,
+    kernel,
+)
 from recordfeed_engine.files.reading.kernels import FOOTER, HEADER
 from recordfeed_engine.files.reading.local_files import MAPPED_AT
 from recordfeed_engine.order.reference_kernels import ADDRESS, DAMAGED, FILE, OFFSET, SIZE, SOURCE
@@ -28,7 +35,8 @@ from recordfeed_engine.order.reference_kernels import ADDRESS, DAMAGED, FILE, OF
 # frame around its address, and is checked as it is copied. A bad frame is not one of that size.
 HELD, MAPPED, READ, MISSING, BAD_PAYLOAD, BAD_FRAME = range(6)
 
-_AHEAD, _PREFETCHED_BYTES = 8, 1024
+_TILE_RECORDS, _TILE_BYTES, _PREFETCHED_BYTES = 32, 32 * 1024, 1024
+_LONG_RECORD = 8 * 1024
 
 
 @brief_kernel
@@ -62,33 +70,57 @@ def locate(
     return missing
 
 
+@inline
+def _prefetch_frame(references: Table, row: int, most: int) -> None:
+    if row < len(references):
+        frame = bytes_at(references[row, ADDRESS] - HEADER, 0)
+        prefetch_far(frame, 0, min(HEADER + references[row, SIZE] + FOOTER + 63, most))
+
+
+@inline
+def _checked(address: int, out: MutableBytes, state: int) -> int:
+    """Return a record's state, once its copy in `out` has been compared with its frame.
+
+    A long record has not been copied yet, since doing both at once is faster.
+    """
+    size = len(out)
+    frame = bytes_at(address - HEADER, HEADER + size + FOOTER)
+    crc = copy_with_crc(out, frame[HEADER:]) if size >= _LONG_RECORD else masked_crc(out, 0, size)
+    if crc != load32(frame, HEADER + size):
+        state = BAD_PAYLOAD
+    # The header comes last, so that a mapping which has turned to zeros always fails here.
+    if load64(frame, 0) != size or masked_crc(frame, 0, 8) != load32(frame, 8):
+        state = BAD_FRAME
+    return state
+
+
 @kernel
 def gather_checked(references: Table, states: Ints, bounds: Ints, out: MutableBytes) -> int:
     """Copy the records end to end, and write `bounds`. Returns how many are bad.
 
-    The copy is what is checked, since a mapping can change at any moment.
+    The copy is what is checked, since a mapping can change at any moment. It goes a tile at a time,
+    and most of its time is spent waiting for memory. So it first touches the pages of the next
+    tile, all together, and then has their bytes loaded while it checks this one.
     """
-    bad = bounds[0] = 0
-    for row in range(len(references)):
-        if row + _AHEAD < len(references):
-            soon = bytes_at(references[row + _AHEAD, ADDRESS] - HEADER, 0)
-            framed_size = HEADER + references[row + _AHEAD, SIZE] + FOOTER
-            prefetch(soon, 0, min(framed_size + 63, _PREFETCHED_BYTES))
-        size, start = references[row, SIZE], bounds[row]
-        bounds[row + 1] = start + size
-        if states[row] == HELD:
-            copy(out, start, bytes_at(references[row, ADDRESS], size), 0, size)
-        elif states[row] < MISSING:
-            frame = bytes_at(references[row, ADDRESS] - HEADER, HEADER + size + FOOTER)
-            copy(out, start, frame, HEADER, size)
-            if masked_crc(out, start, start + size) != load32(frame, HEADER + size):
-                states[row] = BAD_PAYLOAD
-            # The header comes last, so that a mapping which has turned to zeros always fails here.
-            if load64(frame, 0) != size or masked_crc(frame, 0, 8) != load32(frame, 8):
-                states[row] = BAD_FRAME
-        if states[row] > MISSING:
-            out[start : start + size] = 0  # nothing unchecked may be parsed
-            bad += 1
+    bad = stop = bounds[0] = 0
+    while (first := stop) < len(references):
+        while stop < min(first + _TILE_RECORDS, len(references)):
+            size = references[stop, SIZE]
+            if states[stop] == HELD or (states[stop] < MISSING and size < _LONG_RECORD):
+                copy(out, bounds[stop], bytes_at(references[stop, ADDRESS], size), 0, size)
+            bounds[stop + 1], stop = bounds[stop] + size, stop + 1
+            if bounds[stop] - bounds[first] >= _TILE_BYTES:
+                break
+        for row in range(stop, 2 * stop - first):
+            _prefetch_frame(references, row, 1)
+        for row in range(first, stop):
+            _prefetch_frame(references, row + stop - first, _PREFETCHED_BYTES)
+            copied = out[bounds[row] : bounds[row + 1]]
+            if HELD < states[row] < MISSING:
+                states[row] = _checked(references[row, ADDRESS], copied, states[row])
+            if states[row] > MISSING:
+                copied[:] = 0  # nothing unchecked may be parsed
+                bad += 1
     return bad
 
 
