@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
@@ -72,23 +71,21 @@ def main():
     write_missing(data, [ROWS[row][0] for row in arguments.rows])
     released = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'client'}"}
     print("| Workload | Thousand records a second | 0.1.0 | Ratio | Anonymous MB | 0.1.0 |")
-    with ExitStack() as stack:
-        stack.enter_context(private_network())
-        contenders = [
-            (stack.enter_context(ServerProcess(data)), os.environ),
-            (stack.enter_context(ReleasedServer(data, env=released)), released),
-        ]
+    with private_network():
         for row in arguments.rows:
             workload, changes, _ = ROWS[row]
             options = options_of(data, workload, **changes)
             files = list(data.glob(options["file_pattern"]))
-            runs = [
-                [
-                    run_once(*each, options, files, arguments.seconds, arguments.cold)
-                    for each in contenders
+            timing = arguments.seconds, arguments.cold
+            # Each row has new servers, so that its memory is not what earlier rows left behind.
+            with ServerProcess(data) as new, ReleasedServer(data, env=released) as old:
+                runs = [
+                    [
+                        run_once(new, os.environ, options, files, *timing),
+                        run_once(old, released, options, files, *timing),
+                    ]
+                    for _ in range(arguments.runs)
                 ]
-                for _ in range(arguments.runs)
-            ]
             (ours, our_memory), (theirs, their_memory) = (
                 map(median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
             )
