@@ -70,6 +70,10 @@ class StreamPlan:
     edition: str | None
     listed: Listed  # until it is closed, the other ranks of this pass get the same files
 
+    @property
+    def decodes_images(self) -> bool:
+        return any(column.conversion and column.conversion.image for column in self.columns)
+
     def absent_from(self, records: Records) -> list[Column]:
         """Return the columns whose keys none of the records have."""
         keys = [(column.is_list, column.key) for column in self.columns]

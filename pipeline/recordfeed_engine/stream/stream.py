@@ -236,8 +236,10 @@ class Stream:
             bytes_per_step = job.meter.total // parsed + 1
             shares = max(_SHARE_OF_FREE_MEMORY, 2 * self.plan.feed.members)
             room = (self._resources.budget.free + self._memory.reserved) // shares
-            # A job's ranks keep the threads busy together. One more is being sent.
-            useful = -(-self._resources.compute.size // self.plan.feed.members) + 1
+            # A job's ranks keep the threads busy together. One more is being sent, unless idle
+            # threads help to decode the images of the others.
+            threads = -(-self._resources.compute.size // self.plan.feed.members)
+            useful = max(threads, 2) if self.plan.decodes_images else threads + 1
             steps = min(_JOB_BYTES, room // useful) // bytes_per_step
             self._steps_per_job = max(1, min(steps, _MOST_STEPS_PER_JOB))
             self._most_jobs = max(1, min(room // (bytes_per_step * self._steps_per_job), useful))
