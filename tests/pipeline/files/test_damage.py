@@ -4,6 +4,7 @@ import gzip
 import io
 import lzma
 import random
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -279,6 +280,25 @@ def test_what_survives_damage_is_the_output_of_the_bytes_before_it(seed):
                     found += piece.tobytes()
             assert found == expected, at
     assert damaged > 100
+
+
+def test_that_holds_when_a_piece_fills_up_inside_the_byte_that_fails():
+    def bits(number, count):
+        return f"{number:0{count}b}"[::-1]
+
+    # A last block whose codes take one bit each: "10" repeats 258 bytes, and "11" is no distance.
+    # So one byte can hold three sound repeats, and then the fault.
+    block = "1" + bits(2, 2) + bits(29, 5) + bits(0, 5) + bits(14, 4)
+    block += "".join(bits(place in (3, 17), 3) for place in range(18))
+    block += "".join("01"[symbol in (256, 285)] for symbol in range(286)) + "1" + "10" * 22 + "11"
+    block = int(block[::-1], 2).to_bytes(len(block) // 8 + 9, "little")
+    for zeros in range(READ_UNIT - 22 * 258 - 100, READ_UNIT - 20 * 258, 100):
+        stored = b"\x78\x9c\0" + struct.pack("<HH", zeros, zeros ^ 0xFFFF) + bytes(zeros) + block
+        sizes = []
+        with pytest.raises(BrokenCompression, match="distance"):
+            for piece, _ in inflater_for("ZLIB").inflate(np.frombuffer(stored, np.uint8), True):
+                sizes.append(len(piece))
+        assert sum(sizes) == zeros + 21 * 258
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])

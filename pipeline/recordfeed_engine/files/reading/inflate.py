@@ -9,7 +9,7 @@ import numpy as np
 
 from recordfeed_engine.core.limits import KIB, MIB
 from recordfeed_engine.core.native.jit import Bytes, MutableBytes
-from recordfeed_engine.files.reading.deflate_stream import DeflateStream
+from recordfeed_engine.files.reading.deflate_stream import DeflateStream, Inflated
 from recordfeed_engine.files.reading.kernels import starts_with_frame
 from recordfeed_engine.files.reading.signatures import codec_of
 
@@ -32,8 +32,8 @@ MOST_RATIOS = {
 COMPRESSIONS = tuple(MOST_RATIOS)
 
 _WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
-# Reads are multiples of this size, and damaged input reaches a codec one such unit at a time. The
-# codec therefore gets the same calls however a file is read, and the same records survive.
+# Reads are multiples of this size, and bzip2 and zstd are given one such unit at a time. They
+# therefore get the same calls however a file is read, and the same records survive damage.
 READ_UNIT = 64 * KIB
 _OUTPUT_PIECE = 512 * KIB
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
@@ -178,7 +178,7 @@ class _Deflate:
                     break
                 self._member = DeflateStream.starting(_WINDOW_BITS[self._name])
             before, room = self._member.copy(), out[written:]
-            used, more, has_ended, damage = self._member.inflate(data, room)
+            used, more, has_ended, damage = _inflate(self._member, data, room)
             if damage:
                 return data, written + _before_damage(before, data[:used], room), damage
             data, written = data[used:], written + more
@@ -194,12 +194,21 @@ def _after_zeros(data: Bytes) -> Bytes:
     return data
 
 
+def _inflate(member: DeflateStream, data: Bytes, out: MutableBytes) -> Inflated:
+    """If `out` fills up within one byte's output, this also tells whether the rest of it fails."""
+    result = member.inflate(data, out)
+    if result.written < len(out) or result.has_ended or result.damage:
+        return result
+    rest = member.copy().inflate(data[:0], np.empty(READ_UNIT, np.uint8))
+    return result._replace(damage=rest.damage)
+
+
 def _before_damage(member: DeflateStream, data: Bytes, out: MutableBytes) -> int:
     """Inflate again only the bytes before the one that fails, and return the output's size.
 
     That is the same however the input was cut, and stored cursors count on those very records.
     """
-    while (attempt := member.copy().inflate(data, out)).damage and len(data):
+    while (attempt := _inflate(member.copy(), data, out)).damage and len(data):
         data = data[:-1]
     return attempt.written
 
