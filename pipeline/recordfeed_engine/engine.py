@@ -25,6 +25,7 @@ from recordfeed_engine.files.storage.data_cache import DataCache
 from recordfeed_engine.files.storage.roots import open_storage
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.stream.feed import Feed, Follower
+from recordfeed_engine.stream.job import Output
 from recordfeed_engine.stream.named import NamedStreams
 from recordfeed_engine.stream.plan import plan_stream
 from recordfeed_engine.stream.saving.store import Snapshots
@@ -97,7 +98,8 @@ class Engine:
         follower = Follower(
             plan.feed, plan.start, (options.rank, options.step_offset), self.feeds, self.resources
         )
-        stream = Stream(plan, follower, render, may_shorten, self.resources, self._closed)
+        output = Output(render, may_shorten, keeps_apart=name is not None)
+        stream = Stream(plan, follower, output, self.resources, self._closed)
         stream.name = name
         self.streams[stream] = next(self._numbers)
         if not self._watching:

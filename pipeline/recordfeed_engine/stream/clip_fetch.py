@@ -115,8 +115,8 @@ class ClipFetch:
         if self._pieces.missing:
             await self._pieces.read_missing(resources)
 
-    def groups(self) -> Iterator[range]:
-        return self._pieces.groups()
+    def groups(self, most_bytes: int) -> Iterator[range]:
+        return self._pieces.groups(most_bytes)
 
     def records(self, batches: range) -> tuple[Records, dict[int, Error]]:
         records, faults = self._pieces.records(batches)

@@ -49,7 +49,6 @@ from recordfeed_engine.stream.fetch_kernels import BAD_FRAME, BAD_PAYLOAD, MAPPE
 from recordfeed_engine.stream.inputs import SourcePlan
 
 _READS_IN_FLIGHT = 64
-_GROUP_BYTES = 3 * MIB  # of the records that are copied together, and then parsed together
 _FILES_REMEMBERED = 4096
 # Records that are closer than the gap share a request, up to the request's size.
 _GAP_BYTES, _REQUEST_BYTES = 8 * KIB, 2 * MIB
@@ -131,9 +130,9 @@ class Fetch:
         requests = (partial(self._request, each) for each in self._neighbours())
         await all_of(requests, _READS_IN_FLIGHT)
 
-    def groups(self) -> Iterator[range]:
-        """Yield runs of batches whose records are few enough to stay in the CPU's cache."""
-        start, most = 0, min(_GROUP_BYTES, self._limits.max_batch_bytes)
+    def groups(self, most_bytes: int) -> Iterator[range]:
+        """Yield consecutive batches whose records have at most so many bytes, or else one batch."""
+        start, most = 0, min(most_bytes, self._limits.max_batch_bytes)
         while start < len(self._starts) - 1:
             fitting = bisect_right(self._byte_starts, self._byte_starts[start] + most) - 1
             yield range(start, start := max(fitting, start + 1))

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.batch.parsing.columns import Column
 from recordfeed_engine.core.errors import Error, ResourceExhausted, reportable
+from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records, Unparsable
@@ -22,6 +23,9 @@ from recordfeed_engine.stream.clip_fetch import ClipFetch
 from recordfeed_engine.stream.fetch import Fetch
 from recordfeed_engine.stream.plan import StreamPlan
 from recordfeed_engine.stream.slices import Slice, joined, slice_of
+
+# Of the records in one group. More would leave the CPU's cache between copying and parsing.
+_GROUP_BYTES = 3 * MIB
 
 
 @dataclass(slots=True)
@@ -39,6 +43,15 @@ class Outcome:
     damaged_image: str | None = None  # describes an image that was decoded in spite of damage
 
 
+class Output(NamedTuple):
+    """What a stream's consumer wants of its batches."""
+
+    render: Render
+    may_shorten: bool  # `render` takes the integers of `core/tensors/shortened.py`
+    # It keeps some batches much longer than others, so they must not share any memory.
+    keeps_apart: bool
+
+
 class Job:
     def __init__(
         self,
@@ -46,16 +59,16 @@ class Job:
         block: Block,
         local: LocalFiles,
         outcomes: list[Outcome],
-        render: Render,
-        may_shorten: bool,
+        output: Output,
         meter: Meter,
     ) -> None:
         self._plan = plan
         self._block = block
         self._local = local
         self._wanted = [outcome for outcome in outcomes if outcome.wanted]
-        self._render = render
-        self._may_shorten = may_shorten and not plan.clips
+        self._render = output.render
+        self._may_shorten = output.may_shorten and not plan.clips
+        self._group_bytes = 0 if output.keeps_apart else _GROUP_BYTES
         self._meter = meter
         self.kept_bytes = 0  # by the finished batches; counted only where there are several ranks
         self._pads = plan.options.pad_remainder or plan.options.even_remainder
@@ -81,7 +94,7 @@ class Job:
 
     def finish(self) -> None:
         """Raises if a file has changed, or memory is short. Any other failure is its step's."""
-        for group in self.fetch.groups():
+        for group in self.fetch.groups(self._group_bytes):
             if not self._make_batches(group, *self.fetch.records(group)):
                 break
         self.fetch.check_files()
@@ -97,10 +110,10 @@ class Job:
         """Returns False if one of them has failed, which ends the stream."""
         outcomes = self._wanted[group.start : group.stop]
         slices = self._slices[group.start : group.stop]
-        splits = [0, *accumulate(len(own.records) for own in slices)]
+        batch_splits = [0, *accumulate(len(own.records) for own in slices)]
         together = []
         if len(group) > 1 and not faults:
-            together = self._features_together(outcomes, slices, records, splits)
+            together = self._features_together(outcomes, slices, records, batch_splits)
         for place, (outcome, own) in enumerate(zip(outcomes, slices, strict=True)):
             try:
                 if self.looks_for_absent_keys:
@@ -109,7 +122,7 @@ class Job:
                 if together:
                     features = together[place]
                 else:
-                    start, stop = splits[place : place + 2]
+                    start, stop = batch_splits[place : place + 2]
                     own_faults = {row - start: faults[row] for row in faults if start <= row < stop}
                     parsed = self._parse(outcome, own, records.between(start, stop), own_faults)
                     features = self._assemble(outcome, own, *parsed)
@@ -126,11 +139,11 @@ class Job:
         outcomes: Sequence[Outcome],
         slices: Sequence[Slice],
         records: Records,
-        splits: Sequence[int],
+        batch_splits: Sequence[int],
     ) -> list[Features]:
-        """Make several batches with one call to each kernel, since a call gives up the GIL.
+        """Make several batches with few calls to kernels, since a call gives up the GIL.
 
-        Returns none if anything is wrong. Making them one by one then finds what, and where.
+        The list is empty if anything is wrong. Making them one by one then finds what, and where.
         """
         meter, parse = self._meter, self._plan.parser.parse_batches
         before, meter.batch = meter.total, 0
@@ -141,12 +154,12 @@ class Job:
                 rows = self._assemble(outcomes[0], joined(slices), whole, None)
                 return _cut(rows, [own.units for own in slices])
             batches = []
-            parsed = parse(records, splits, meter, self._may_shorten)
+            parsed = parse(records, batch_splits, meter, self._may_shorten)
             for outcome, own, (features, size) in zip(outcomes, slices, parsed, strict=True):
                 outcome.size = own.own_records if self._pads else size
                 batches.append(self._assemble(outcome, own, features, None))
             return batches
-        except (Unparsable, Error):
+        except Exception:
             meter.total = before
             return []
 
@@ -188,7 +201,7 @@ class Job:
         before = self._meter.total
         outcome.body = self._render(features, self._meter)
         if plan.feed.members > 1:
-            # Large strings are views, which keep up to as much again of their records alive.
+            # Large strings are views, which keep up to as much again of the job's records alive.
             views = sum(each.nbytes for each in _strings_in(features))
             self.kept_bytes += features.nbytes + views + self._meter.total - before
 

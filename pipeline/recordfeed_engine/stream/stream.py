@@ -12,7 +12,6 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.core.activity import CAUSES
 from recordfeed_engine.core.errors import Error, ResourceExhausted, Unavailable, quoted, reportable
 from recordfeed_engine.core.limits import KIB, MIB
@@ -27,7 +26,7 @@ from recordfeed_engine.order.skips import SkipLimit, Skipped
 from recordfeed_engine.order.steps import Block
 from recordfeed_engine.stream.feed import Follower
 from recordfeed_engine.stream.fetch import Changed
-from recordfeed_engine.stream.job import Job, Outcome
+from recordfeed_engine.stream.job import Job, Outcome, Output
 from recordfeed_engine.stream.plan import StreamPlan
 
 _JOB_BYTES = 32 * MIB
@@ -63,8 +62,7 @@ class Stream:
         self,
         plan: StreamPlan,
         follower: Follower,
-        render: Render,
-        may_shorten: bool,
+        output: Output,
         resources: Resources,
         on_close: Callable[["Stream"], None],
     ) -> None:
@@ -72,8 +70,7 @@ class Stream:
         self.name: str | None = None  # of the named stream that it serves, if any
         self._on_close = on_close
         self._follower = follower
-        self._render = render
-        self._may_shorten = may_shorten
+        self._output = output
         self._resources = resources
         # A lone stream keeps the most that it has needed, so that a neighbour cannot take it. The
         # many ranks and workers of one job give theirs back, and take turns when memory is short.
@@ -290,7 +287,7 @@ class Stream:
         if not parsing:
             self._ready.notify()
             return
-        job = Job(self.plan, block, local, outcomes, self._render, self._may_shorten, pending.meter)
+        job = Job(self.plan, block, local, outcomes, self._output, pending.meter)
         job.looks_for_absent_keys, self._has_parsed = not self._has_parsed, True
         jobs.start_soon(until_cancelled, partial(self._run_job, job, local, pending))
 

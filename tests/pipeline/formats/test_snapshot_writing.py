@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from recordfeed_engine.core.errors import Conflict, InvalidArgument, NotFound
+from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.formats.snapshots.messages import SnapshotTensorMetadata
 from tests.support.forked import run_command
 from tests.support.records import example, write_ids, write_records
@@ -44,6 +45,15 @@ def test_a_cursor_resumes_far_into_a_file(version, compression, tmp_path):
     options = {"snapshot_path": "out", "batched": False, "batch_size": 100}
     whole = read(tmp_path, **options)
     assert read(tmp_path, cursor=whole[21]["cursor"], **options) == whole[22:] != []
+
+
+def test_a_batch_counts_only_its_own_bytes_against_the_limit(tmp_path):
+    write_records(tmp_path / "part-0", [example(id=[n], f=[1.0] * 250) for n in range(4000)])
+    rows = {"features": {"id": "int64", "f": {"dtype": "float32", "shape": [250]}}, "batch_size": 8}
+    write(tmp_path, "out", IDS | rows)
+    # Ten elements fit the limit, so the tenth of a group must not pay for the nine before it.
+    for limit in range(81_000, 81_500, 100):
+        assert len(read(tmp_path, Limits(max_batch_bytes=limit), snapshot_path="out")) == 500
 
 
 @pytest.mark.parametrize("name, form", [("recordfeed_1", (1, "SNAPPY")), ("recordfeed_2", (2, ""))])

@@ -1,11 +1,16 @@
 """A job parses, packs and shortens several batches at once. Each must be what it is alone."""
 
+from contextlib import closing
+from functools import partial
+
 import httpx
 import numpy as np
 import pytest
 
 import recordfeed
 from recordfeed._core.safetensors import Decoder
+from recordfeed_engine.options.stream import StreamOptions
+from tests.support.engine import with_engine
 from tests.support.features import exact
 from tests.support.records import example, write_records
 
@@ -95,3 +100,22 @@ def test_the_batches_before_a_misfit_in_the_same_job_are_delivered(client, folde
     assert ids == list(range(900))
     batches = list(client.stream(folder.name, on_error="skip", **options))
     assert [batch.size for batch in batches] == [10] * 90 + [9] + [10] * 109
+
+
+def test_a_named_streams_batch_keeps_no_other_batchs_memory_alive(tmp_path):
+    """A lease is counted as its own batch's size, however long it outlasts its neighbours."""
+    write_records(tmp_path / "part", [example(id=[n], x=[n] * 50) for n in range(2000)])
+    options = ONCE | {"file_pattern": "part", "features": {"id": "int64", "x": TOKENS}}
+
+    def kept_alive(array):
+        return array.nbytes if array.base is None else kept_alive(array.base)
+
+    async def most_kept_alive(engine, name):
+        own, sizes = StreamOptions.read(options | {"batch_size": 10}, engine.limits), []
+        with closing(await engine.open_stream(own, name=name)) as stream:
+            while batches := await stream.next():
+                sizes += [kept_alive(each.body["x"].values) for each in batches]
+        return max(sizes)
+
+    assert with_engine(tmp_path, partial(most_kept_alive, name="queue")) == 10 * 50 * 8
+    assert with_engine(tmp_path, partial(most_kept_alive, name=None)) > 10 * 50 * 8

@@ -22,7 +22,8 @@ class KeyIndex:
     """Finds keys in records. A key is (whether it is a feature list, its name).
 
     The result is a table of cells, with a row for each record and a column for each key, in the
-    order given. A cell says where the key's value lies in the record's bytes, or is MISSING.
+    order given. A cell says where the key's value lies in the record's bytes, or is MISSING. If
+    sources rename keys, further columns follow, which are only for the kernel's own use.
     """
 
     def __init__(

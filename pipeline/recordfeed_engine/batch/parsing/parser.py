@@ -87,26 +87,26 @@ class ExampleParser(Parser):
         return self.parse_batches(records, [0, len(records)], admit)[0]
 
     def parse_batches(
-        self, records: Records, splits: Sequence[int], admit: Admit, may_shorten: bool = False
+        self, records: Records, batch_splits: Sequence[int], admit: Admit, may_shorten: bool = False
     ) -> list[tuple[Features, int]]:
-        """Each kernel is called once for all the batches, since a call gives up the GIL."""
+        """The parsing kernels run once for all the batches, since a call gives up the GIL."""
         spent = _Refundable(admit)
         shortening = self._shortening if may_shorten else _NO_SHORTENING
-        read = partial(self._read, splits=splits, shortening=shortening, admit=spent)
+        read = partial(self._read, batch_splits=batch_splits, shortening=shortening, admit=spent)
         try:
-            records, reading = self._read_or_explain(records, read, spent)
+            records, reading = self._read_and_check(records, read, spent)
             return [
                 (
                     self._finish(records.between(start, stop), reading, batch, start, spent),
                     stop - start,
                 )
-                for batch, (start, stop) in enumerate(pairwise(splits))
+                for batch, (start, stop) in enumerate(pairwise(batch_splits))
             ]
         except Unparsable:
             spent.refund()  # the caller may try again without those records
             raise
 
-    def _read_or_explain(
+    def _read_and_check(
         self, stored: Records, read: Callable[[Records], _Reading], spent: "_Refundable"
     ) -> tuple[Records, _Reading]:
         """Put suspects in canonical form. A record that is still suspect after that is at fault."""
@@ -130,17 +130,17 @@ class ExampleParser(Parser):
         return records, reading
 
     def _read(
-        self, records: Records, splits: Sequence[int], shortening: Shortening, admit: Admit
+        self, records: Records, batch_splits: Sequence[int], shortening: Shortening, admit: Admit
     ) -> _Reading:
         count, width = len(records), self._index.width
         admit(count * (self._fixed_bytes + 8 * len(self._variable_keys)))
         fixed = np.empty(count * self._fixed_bytes, np.uint8)
         cells = np.empty((len(self._variable_keys), count), np.int64)
         notes = np.empty(count, np.int64)
-        reader = ColumnReader(records, splits, self._fillers, shortening, admit)
+        reader = ColumnReader(records, batch_splits, self._fillers, shortening, admit)
         if column_kernels.read_dense(
             *self._index.arguments(records),
-            np.array(splits),
+            np.array(batch_splits),
             self._fixed_table,
             self._defaults,
             self._variable_keys,

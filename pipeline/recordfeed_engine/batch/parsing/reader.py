@@ -80,7 +80,10 @@ class Shortening:
             ]
 
     def types_to_try(self, column: Column) -> Iterator[np.dtype[np.void]]:
-        """Asking for the next type says that the last one was too narrow."""
+        """Asking for the next type says that the last one failed, so it is not tried again.
+
+        A type fails if it is too narrow, and every type does if a list is not one packed run.
+        """
         types = self._types.get(id(column), [])
         for place, dtype in enumerate(types, 1):
             yield dtype

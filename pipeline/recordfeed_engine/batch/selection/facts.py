@@ -108,7 +108,7 @@ class Facts:
     def _read(self, records: Records, admit: Admit) -> Ints:
         """Fill the tables, and return the records that are not in the form the kernels read."""
         cells, notes, _ = self._index.locate(records, admit)
-        admit(FACTS * cells.nbytes)
+        admit(8 * FACTS * len(records) * len(self._index.columns))
         self._records, self._cells = records, cells
         self._tables = np.zeros((len(self._index.columns), FACTS, len(records)), np.int64)
         item = np.empty(8, np.uint8)
@@ -144,7 +144,7 @@ class Facts:
 
     def _rewritten(self, records: Records, unusual: Ints) -> Records:
         """Have protobuf write these records again in canonical form; unreadable ones are faults."""
-        self._admit(int(records.bounds[-1] - records.bounds[0]))
+        self._admit(records.nbytes)
         records, faults = in_canonical_form(records, unusual.tolist(), self._index.lists)
         self.faults = faults | self.faults
         self.failed[list(faults)] = True

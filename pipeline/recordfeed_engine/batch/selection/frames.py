@@ -113,7 +113,7 @@ class Frames(Lengths):
         faults: dict[int, Error] = {}
         cells, counts, rewritten = self._locate(records, admit)
         if len(rewritten):
-            admit(int(records.bounds[-1] - records.bounds[0]))
+            admit(records.nbytes)
             records, faults = in_canonical_form(records, rewritten.tolist(), self._index.lists)
             cells, counts, unreadable = self._locate(records, admit)
             faults |= {at: malformed(self._index.lists) for at in unreadable.tolist()}

@@ -24,7 +24,7 @@ class Records:
     data: Bytes
     bounds: Ints
     seeds: Ints | None = None  # one for each record, if the parser makes random choices
-    sources: Ints | None = None  # each record's source, if a mix's sources differ in their keys
+    sources: Ints | None = None  # each record's source in a mix, for sources that rename keys
 
     @classmethod
     def of(cls, records: Sequence[bytes]) -> Self:
@@ -81,14 +81,14 @@ class Parser(ABC):
         """Return the batch's features and its `size`. Raises Unparsable."""
 
     def parse_batches(
-        self, records: Records, splits: Sequence[int], admit: Admit, may_shorten: bool = False
+        self, records: Records, batch_splits: Sequence[int], admit: Admit, may_shorten: bool = False
     ) -> list[tuple[Features, int]]:
-        """Parse consecutive batches, of which batch b has the records from `splits[b]` on.
+        """Parse consecutive batches. Batch b has the records from `batch_splits[b]` on.
 
         With `may_shorten`, integers may come in the form that `shortened.py` describes. A failure
         does not tell which of several batches it is about.
         """
-        return [self.parse(records.between(*each), admit) for each in pairwise(splits)]
+        return [self.parse(records.between(*each), admit) for each in pairwise(batch_splits)]
 
 
 class RawRecords(Parser):

@@ -1,7 +1,7 @@
 """Integers that are kept in a narrower type than their own, on their way to a compact message.
 
 Such an array has a structured dtype, whose one field is named after the type that it stands for.
-Code that does not expect one therefore fails, and cannot deliver it as the wrong type.
+So arithmetic on one fails, and so does looking up its type to deliver it as it is.
 """
 
 import numpy as np

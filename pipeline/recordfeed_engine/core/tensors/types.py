@@ -51,7 +51,7 @@ class Strings:
         """Large strings, such as images, stay where they are: a socket can gather them itself.
 
         They are copied if they would keep far more bytes alive than their own. If `data` is shared
-        with other batches, `among` is this one's part of it.
+        with other batches, which are let go together, `among` is this one's part of it.
         """
         total = int(sizes.sum())
         is_large = total > _LARGE_STRING * sizes.size and 2 * total > (among or len(data))

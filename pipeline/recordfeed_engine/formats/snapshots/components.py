@@ -118,7 +118,7 @@ class Locator:
             faulty = np.flatnonzero(faults).tolist()
             raise Unparsable({index: self._explained(int(faults[index])) for index in faulty})
         strings = counts[self._wanted[:, kernels.ITEM_SIZE] == 0].sum()
-        admit(int(records.bounds[-1] + 8 * (hollow + strings)))
+        admit(records.nbytes + 8 * int(hollow + strings))
         return Components(records.data, self.columns, dims, heads, starts, sizes, counts)
 
     def misfit(self, member: Member) -> Error:
