@@ -1,29 +1,32 @@
 # From the repository's root: docker build -f docker/Dockerfile -t recordfeed .
-# BASE is any glibc image whose `python3` is 3.11 or later and has `venv`.
+# BASE is any glibc image. Under PYTHON=standard, its `python3` is 3.11 or later and has `venv`.
 ARG BASE=python:3.11-slim-bookworm
-# `standard` takes BASE's Python. `free-threaded` takes conda-forge's CPython 3.14 without the GIL.
-ARG PYTHON=standard
+ARG MICROMAMBA=mambaorg/micromamba:2
 
-FROM ${BASE} AS standard
+FROM ${MICROMAMBA} AS micromamba
 
-FROM ${BASE} AS free-threaded
-COPY --from=mambaorg/micromamba:2 /bin/micromamba /usr/local/bin/
-RUN micromamba create --yes --quiet --prefix /opt/recordfeed --channel conda-forge \
-    python-freethreading=3.14 pip
-
-FROM ${PYTHON} AS build
+FROM ${BASE} AS build
+# `free-threaded` takes conda-forge's CPython 3.14 without the GIL. `standard` takes BASE's Python.
+ARG PYTHON=free-threaded
+COPY --from=micromamba /bin/micromamba /micromamba
+RUN case "$PYTHON" in \
+    free-threaded) /micromamba create --yes --quiet --prefix /opt/recordfeed \
+        --channel conda-forge python-freethreading=3.14 pip ;; \
+    standard) python3 -m venv /opt/recordfeed ;; \
+    *) echo "PYTHON is free-threaded or standard" >&2; exit 1 ;; \
+    esac
 # For a build from a mirror, or from a folder of wheels.
+ARG PIP_CERT
 ARG PIP_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
 ENV PATH=/opt/recordfeed/bin:$PATH PIP_NO_CACHE_DIR=1 RECORDFEED_CACHE_DIR=/opt/recordfeed/kernels
-RUN [ -d /opt/recordfeed ] || python3 -m venv /opt/recordfeed
 COPY docker/requirements.txt /tmp/
 RUN pip install --only-binary :all: --no-deps --requirement /tmp/requirements.txt
 COPY . /source
 RUN pip install --no-deps /source && pip check && python -m recordfeed_engine.core.warmup
 
-FROM standard
+FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --shell /usr/sbin/nologin recordfeed \
     && install -d /data && install -d -o recordfeed -g recordfeed /state /cache
 COPY --from=build /opt/recordfeed /opt/recordfeed

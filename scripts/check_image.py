@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -49,6 +50,10 @@ def check(buildah, container, data, scratch):
     expect(succeeds("sh", "-c", "! command -v cc && ! command -v gcc"), "there is no compiler")
     expect(succeeds("python", "-c", "import obstore"), "object stores can be read")
     expect(succeeds("python", "-c", "import tokenizers"), "text can be tokenized")
+    if os.environ.get("IMAGE_PYTHON") != "standard":
+        imports = "import obstore, sys, tokenizers, recordfeed_server.server"
+        has_no_gil = succeeds("python", "-c", f"{imports}; sys.exit(sys._is_gil_enabled())")
+        expect(has_no_gil, "the GIL stays off")
     health_check = config["Healthcheck"]["Test"][1:]
     expect(not succeeds(*health_check), "the health check fails with no server")
 

@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import os
 import socket
+import sysconfig
 from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -16,7 +17,8 @@ from recordfeed_engine.core.machine import usable_memory
 from recordfeed_engine.core.private_folders import close_to_others
 
 _USUAL_MEMORY_LIMIT = 4 * GIB
-_BESIDE_THE_LIMIT = 512 * MIB  # for the process itself
+# For the process itself. Free-threaded Python's allocator keeps more of what has been freed.
+_BESIDE_THE_LIMIT = GIB if sysconfig.get_config_var("Py_GIL_DISABLED") else 512 * MIB
 
 
 def default_memory_limit(memory: int) -> int:
