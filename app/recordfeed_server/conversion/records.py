@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import anyio
-from google.protobuf.message import DecodeError
 
 from recordfeed_engine.batch.messages.base import Render
 from recordfeed_engine.core.errors import InvalidArgument, quoted
-from recordfeed_engine.core.tensors.protobuf_messages import SequenceExample
+from recordfeed_engine.core.tensors.protobuf_messages import MALFORMED, SequenceExample
 from recordfeed_engine.core.tensors.records import RawRecords
 from recordfeed_engine.core.tensors.types import splits_of
 from recordfeed_engine.engine import Engine
@@ -96,7 +95,7 @@ def _parsed(record: bytes) -> Any:
     """An Example is a SequenceExample without feature lists."""
     try:
         return SequenceExample.FromString(record)
-    except DecodeError:
+    except MALFORMED:
         return None
 
 

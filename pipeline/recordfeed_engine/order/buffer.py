@@ -54,6 +54,12 @@ class ShuffleBuffer:
         references = self.slots[slots, :COLUMNS]
         return references, relocated(references, self._memory)
 
+    def clear(self) -> None:
+        """Let go of the records now. Without the GIL, an object that was made by a thread which
+        has since gone idle is freed only when that thread wakes."""
+        self._holds.clear()
+        self.holds = None
+
     def add_slots(self) -> None:
         """Double the slots. They grow as records arrive, so unused capacity costs nothing."""
         size = min(self.capacity, max(2 * len(self.slots), _FIRST_SLOTS))

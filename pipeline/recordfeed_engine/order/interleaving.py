@@ -108,6 +108,7 @@ class Interleaving:
         check_epoch(self._entered)
         if len(slots):
             references, hold = self._buffer.copied_out(slots[-1:])
+            self._buffer.clear()
             yield self._run(references, hold, checksums, Position(self._epoch + 1))
 
     def checkpoint(self) -> Checkpoint:

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -38,7 +39,8 @@ def capped(limited):
     (process / "clear_refs").write_text("5")
     yield limited
     peak = int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) * 1024
-    assert peak < LIMIT + 500_000_000
+    room = 2**30 if sysconfig.get_config_var("Py_GIL_DISABLED") else 500_000_000  # as documented
+    assert peak < LIMIT + room
     eventually(lambda: reserved(limited) == 0)
 
 

@@ -204,6 +204,8 @@ def test_a_bad_checksum_loses_only_its_element(tmp_path):
 
 @pytest.mark.parametrize("name", FILLED)
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
+# From Python 3.12 on, protobuf's text parser sets this off when a string has a damaged escape.
+@pytest.mark.filterwarnings("ignore:.*invalid (octal )?escape sequence:DeprecationWarning")
 def test_changed_bytes_never_give_an_internal_error(name, tmp_path):
     folder, chance = copied(name, tmp_path), random.Random(name)
     files = [*data_files(folder)[:1] * 4, *folder.rglob("*.metadata"), *folder.glob("*.pb")]

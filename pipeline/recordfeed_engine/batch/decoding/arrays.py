@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from recordfeed_engine.batch.decoding.values import (
     BadValue,
@@ -147,7 +146,7 @@ def _read(serialized: Bytes) -> tuple[Any, Shape]:
     try:
         proto = protobuf_messages.TensorProto.FromString(serialized.tobytes())
         return proto, shape_from_proto(proto.tensor_shape)
-    except (DecodeError, InvalidArgument) as error:
+    except (*protobuf_messages.MALFORMED, InvalidArgument) as error:
         raise BadValue(f"is not a serialized tensor: {error}") from None
 
 

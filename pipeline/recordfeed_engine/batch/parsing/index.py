@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from recordfeed_engine.batch.parsing import index_kernels
 from recordfeed_engine.batch.parsing.columns import Renames
@@ -102,7 +101,7 @@ def read_message(record: bytes, lists: bool) -> Any | None:
     kind = protobuf_messages.SequenceExample if lists else protobuf_messages.Example
     try:
         message = kind.FromString(record)
-    except DecodeError:
+    except protobuf_messages.MALFORMED:
         return None
     message.DiscardUnknownFields()
     return message

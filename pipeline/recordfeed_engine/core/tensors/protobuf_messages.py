@@ -7,8 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 from recordfeed_engine.core.tensors.dtypes import DTYPE_NUMBERS
+
+# What parsing may raise. The second comes from protobuf's pure Python form, which free-threaded
+# Python gets, for a string that is not UTF-8.
+MALFORMED = (DecodeError, UnicodeDecodeError)
 
 _Field = descriptor_pb2.FieldDescriptorProto
 

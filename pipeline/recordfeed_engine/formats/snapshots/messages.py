@@ -2,11 +2,10 @@
 
 from typing import Any, Literal
 
-from google.protobuf.message import DecodeError
 from pydantic import BaseModel, Field
 
 from recordfeed_engine.core.errors import DataLoss
-from recordfeed_engine.core.tensors.protobuf_messages import TENSOR_MESSAGES, declare
+from recordfeed_engine.core.tensors.protobuf_messages import MALFORMED, TENSOR_MESSAGES, declare
 
 METADATA_FILE, SPEC_FILE, SUMMARY_FILE = "snapshot.metadata", "dataset_spec.pb", "recordfeed.json"
 
@@ -46,7 +45,7 @@ Variant = _classes["Variant"]
 def parsed(message: Any, data: bytes, what: str) -> Any:
     try:
         return message.FromString(data)
-    except DecodeError:
+    except MALFORMED:
         raise DataLoss(f"{what} is not well-formed") from None
 
 
