@@ -33,8 +33,14 @@ from tests.support.order import epoch_order, global_order
 # The real server, which also says how many tasks and objects it has whenever it is sent a line.
 SERVER = """
 import asyncio, sys, threading
+from recordfeed_engine.catalog import catalog, indexer
+from recordfeed_server import pace
 from recordfeed_server.server import Server
 from recordfeed_server.settings import Settings
+
+# The server remembers thousands of recent datasets and streams, and each cut file is a new dataset.
+# With lower bounds those tables are full after the warm-up, and are not taken for a leak.
+catalog._SOURCES_KEPT, indexer._IDLE_INDEXES, pace._MOST_KEPT = 16, 16, 256
 
 class Counting(Server):
     async def startup(self, sockets=None):
