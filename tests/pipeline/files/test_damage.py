@@ -290,15 +290,15 @@ def test_that_holds_when_a_piece_fills_up_inside_the_byte_that_fails():
     # So one byte can hold three sound repeats, and then the fault.
     block = "1" + bits(2, 2) + bits(29, 5) + bits(0, 5) + bits(14, 4)
     block += "".join(bits(place in (3, 17), 3) for place in range(18))
-    block += "".join("01"[symbol in (256, 285)] for symbol in range(286)) + "1" + "10" * 22 + "11"
-    block = int(block[::-1], 2).to_bytes(len(block) // 8 + 9, "little")
-    for zeros in range(READ_UNIT - 22 * 258 - 100, READ_UNIT - 20 * 258, 100):
-        stored = b"\x78\x9c\0" + struct.pack("<HH", zeros, zeros ^ 0xFFFF) + bytes(zeros) + block
-        sizes = []
-        with pytest.raises(BrokenCompression, match="distance"):
-            for piece, _ in inflater_for("ZLIB").inflate(np.frombuffer(stored, np.uint8), True):
-                sizes.append(len(piece))
-        assert sum(sizes) == zeros + 21 * 258
+    block += "".join("01"[symbol in (256, 285)] for symbol in range(286)) + "1" + "10" * 255
+    block = int((block + "11")[::-1], 2).to_bytes(len(block) // 8 + 9, "little")
+    stored = b"\x78\x9c\0" + struct.pack("<HH", 1, 0xFFFE) + bytes(1) + block
+    sizes = []
+    with pytest.raises(BrokenCompression, match="distance"):
+        for piece, _ in inflater_for("ZLIB").inflate(np.frombuffer(stored, np.uint8), True):
+            sizes.append(len(piece))
+    # The last two repeats share the fault's byte, and the piece is full in the middle of them.
+    assert sizes == [1 + 253 * 258] and 254 * 258 < READ_UNIT < 255 * 258
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])

@@ -155,7 +155,9 @@ class _Deflate:
         self._member: DeflateStream | None = None
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
-        size, has_more = max(3 * len(data) // 4, READ_UNIT), True
+        # Each piece costs a hop between threads, so a short input must not come in many tiny ones.
+        size = max(3 * len(data) // 4, min(8 * len(data), _OUTPUT_PIECE), READ_UNIT)
+        has_more = True
         while has_more:
             out = np.empty(size, np.uint8)
             data, written, damage = self._fill(data, out)
