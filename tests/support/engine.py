@@ -12,13 +12,15 @@ from recordfeed_engine.options.stream import StreamOptions
 ID_OPTIONS = {"file_pattern": ".", "num_epochs": 1, "features": {"id": "int64"}}
 
 
-async def drain(engine, **options):
+async def drain(engine, step_seconds=0, **options):
     """Each batch's fields with its `ids` added, and the end message's fields."""
     options = StreamOptions.read(ID_OPTIONS | options, engine.limits)
     collected = []
     with closing(await engine.open_stream(options)) as stream:
         while batches := await stream.next():
             collected += [each.fields | {"ids": each.body["id"].tolist()} for each in batches]
+            if step_seconds:
+                await asyncio.sleep(step_seconds)
         return collected, stream.end_fields()
 
 

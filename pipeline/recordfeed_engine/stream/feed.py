@@ -29,7 +29,8 @@ from recordfeed_engine.stream.inputs import SourcePlan, SourceReader
 _WINDOW_PER_MEMBER, _WINDOW_STEPS = 32 * MIB, 48
 # The tail: blocks that every member has taken, kept for a member that reconnects a little behind.
 _TAIL_BYTES = 2 * BLOCK_BYTES
-_BUDGET_DIVISOR = 8  # the window and the tail are each limited to the budget divided by this
+# The window, the tail and the block that is made ahead each get at most this part of the budget.
+_BUDGET_DIVISOR = 8
 _FEWEST_BLOCKS = 2
 
 
@@ -117,7 +118,7 @@ class Feed:
         kept, index = found
         block = kept.block
         kept.seen_by.add(member)
-        if self._ahead and kept is self._ahead[-1]:
+        if self._ahead and kept is self._ahead[-1] and self._can_spare(block.nbytes):
             self._want()  # one block is prepared ahead of the leader
         self._retire_blocks()
         return block, index
@@ -136,6 +137,10 @@ class Feed:
     def _want(self) -> None:
         self._is_wanted = True
         self._wanted.notify()
+
+    def _can_spare(self, size: int) -> bool:
+        """Working ahead is only for speed, so it must not be what runs a stream out of memory."""
+        return size <= (self._resources.budget.free + self.memory.reserved) // _BUDGET_DIVISOR
 
     async def _produce(self, start: State) -> None:
         plan = self._plan

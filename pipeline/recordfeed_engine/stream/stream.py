@@ -255,6 +255,7 @@ class Stream:
         plan, options = self.plan, self.plan.options
         passed, taken, ended = 0, 0, False  # of the steps: all so far, and this member's
         while not ended:
+            await self._room_for_a_job()  # a block that nothing can work on only takes memory
             block, first, local = await self._follower.next_block()
             outcomes: list[Outcome] = []
             parsing = 0
@@ -268,12 +269,16 @@ class Stream:
                 rest, short = len(block.steps) - number, self._steps_per_job // 2
                 is_full = parsing >= self._steps_per_job and rest > short * options.step_stride
                 if ended or is_full or not rest:
-                    while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
-                        await self._room.wait()
+                    await self._room_for_a_job()
                     self._start_job(jobs, block, local, outcomes, parsing)
                     outcomes, parsing = [], 0
                 if ended:
                     break
+            del block
+
+    async def _room_for_a_job(self) -> None:
+        while len(self._pending) + bool(self._handed_over) >= self._most_jobs:
+            await self._room.wait()
 
     def _start_job(
         self,

@@ -23,10 +23,14 @@ def test_64_loader_workers_take_turns(tmp_path):
     assert sorted(n for batches, _ in workers for n in ids_of(batches)) == list(range(4096))
 
 
-def test_records_of_20_megabytes_run_under_a_gibibyte(tmp_path):
+def write_records_of_20_megabytes(folder):
     for part in range(4):
         records = [example(id=[4 * part + n], pad=[bytes(20_000_000)]) for n in range(4)]
-        write_records(tmp_path / f"{part}", records)
+        write_records(folder / f"{part}", records)
+
+
+def test_records_of_20_megabytes_run_under_a_gibibyte(tmp_path):
+    write_records_of_20_megabytes(tmp_path)
     batches, _ = stream(tmp_path, limits=Limits(memory_limit=GIB), batch_size=2, num_epochs=2)
     assert sorted(ids_of(batches)) == sorted([*range(16)] * 2)
 
@@ -37,6 +41,18 @@ def test_records_of_20_megabytes_run_under_a_gibibyte(tmp_path):
         return await drain(engine, batch_size=2, file_buffer_size=1, file_parallelism=1)
 
     batches, _ = with_engine(tmp_path, from_a_store, limits=Limits(memory_limit=256 * MIB))
+    assert sorted(ids_of(batches)) == list(range(16))
+
+
+def test_working_ahead_of_a_slow_trainer_does_not_use_up_the_memory(tmp_path):
+    write_records_of_20_megabytes(tmp_path)
+
+    async def from_a_store(engine):
+        engine.catalog.storage.is_local = False
+        options = {"batch_size": 2, "file_buffer_size": 1, "file_parallelism": 1}
+        return await drain(engine, step_seconds=0.15, **options)
+
+    batches, _ = with_engine(tmp_path, from_a_store, limits=Limits(memory_limit=224 * MIB))
     assert sorted(ids_of(batches)) == list(range(16))
 
 
