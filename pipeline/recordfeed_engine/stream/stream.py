@@ -255,7 +255,8 @@ class Stream:
         plan, options = self.plan, self.plan.options
         passed, taken, ended = 0, 0, False  # of the steps: all so far, and this member's
         while not ended:
-            await self._room_for_a_job()  # a block that nothing can work on only takes memory
+            if self._most_jobs == 1:  # memory may be too short for a block that has to wait
+                await self._room_for_a_job()
             block, first, local = await self._follower.next_block()
             outcomes: list[Outcome] = []
             parsing = 0
