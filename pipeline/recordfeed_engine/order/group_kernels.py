@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from recordfeed_engine.core.native.jit import Ints, Table, kernel
+import numpy as np
+
+from recordfeed_engine.core.native.jit import Ints, Table, inline, kernel
 from recordfeed_engine.order.reference_kernels import FIRST, LENGTH, copy_row
 
 # How far `cut_rows` has come: the record, its tokens given, the tokens and pieces of this row.
@@ -47,6 +49,16 @@ def cut_rows(records: Table, length: int, progress: Ints, pieces: Table, rows: T
     return finished
 
 
+@inline
+def _first_at_least(ascending: Ints, count: int, value: int) -> int:
+    """Search the first `count` items, and return `count` if they are all less."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ascending[middle] < value else (low, middle)
+    return low
+
+
 @kernel
 def best_fit(
     lengths: Ints, length: int, max_segments: int, open_rows: Ints, segments: Ints, rows: Ints
@@ -58,13 +70,7 @@ def best_fit(
     """
     count = opened = 0
     for piece in range(len(lengths)):
-        low, high = 0, opened
-        while low < high:
-            middle = (low + high) >> 1
-            if open_rows[middle] >> 32 < lengths[piece]:
-                low = middle + 1
-            else:
-                high = middle
+        low = _first_at_least(open_rows, opened, lengths[piece] << 32)
         if low == opened:
             open_rows[opened], segments[count] = length << 32 | count, 0
             count, opened = count + 1, opened + 1
@@ -76,10 +82,12 @@ def best_fit(
         if not entry >> 32 and low == opened - 1:  # filled at once, as by a long record's pieces
             opened -= 1
             continue
-        while low and open_rows[low - 1] > entry:
-            open_rows[low] = open_rows[low - 1]
-            low -= 1
-        open_rows[low] = entry
+        place = _first_at_least(open_rows, low, entry)
+        moved = open_rows[place : low + 1]
+        for distance in range(1, len(moved)):  # in this form, the loop runs on vectors
+            at = np.uint64(len(moved) - distance)
+            moved[at] = moved[at - np.uint64(1)]
+        open_rows[place] = entry
     return count
 
 
