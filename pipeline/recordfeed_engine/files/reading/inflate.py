@@ -155,15 +155,14 @@ class _Deflate:
         self._member: DeflateStream | None = None
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
-        # Each piece costs a hop between threads, so a short input must not come in many tiny ones.
-        size = max(3 * len(data) // 4, min(8 * len(data), _OUTPUT_PIECE), READ_UNIT)
-        has_more = True
+        size, has_more = max(3 * len(data) // 4, _OUTPUT_PIECE), True
         while has_more:
             out = np.empty(size, np.uint8)
             data, written, damage = self._fill(data, out)
             has_more = written == size
-            # A short piece is copied, or it would keep more memory alive than it is counted for.
-            yield out if has_more else out[:written].copy(), has_more or bool(damage)
+            # A short piece must not keep more memory alive than it is counted for.
+            out.resize(written, refcheck=False)
+            yield out, has_more or bool(damage)
             if damage:
                 raise _damaged(self._name, damage)
 
