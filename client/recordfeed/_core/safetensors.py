@@ -106,7 +106,7 @@ class Decoder:
         for name, restore in self._by_segment.items():
             spread = self._restorer.repeated if "repeat" in restore else self._restorer.counted
             used_lengths.add(lengths := restore.get("repeat") or restore["count"])
-            flat = spread(arrays[name], arrays[lengths], _DTYPES[restore["dtype"]])
+            flat = spread(name, arrays[name], arrays[lengths], _DTYPES[restore["dtype"]])
             arrays[name] = flat.reshape(restore["shape"])
         for lengths in used_lengths:
             del arrays[lengths]

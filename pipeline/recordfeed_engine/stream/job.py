@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, cast
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from recordfeed_engine.core.limits import MIB
 from recordfeed_engine.core.memory import Meter
 from recordfeed_engine.core.native.jit import Ints, Table
 from recordfeed_engine.core.tensors.records import Records, Unparsable
-from recordfeed_engine.core.tensors.types import Array, Feature, Features, Strings, parts_of
+from recordfeed_engine.core.tensors.types import Features, Strings, parts_of
 from recordfeed_engine.files.reading.local_files import LocalFiles
 from recordfeed_engine.order.reference_kernels import EPOCH, FILE, FIRST, NUMBER, OFFSET, SOURCE
 from recordfeed_engine.order.skips import SkipLimit, Skipped
 from recordfeed_engine.order.steps import Block, Step
 from recordfeed_engine.stream.clip_fetch import ClipFetch
 from recordfeed_engine.stream.fetch import Fetch
+from recordfeed_engine.stream.packing import cut_into_batches, spread_over_tokens
 from recordfeed_engine.stream.plan import StreamPlan
 from recordfeed_engine.stream.slices import Slice, joined, slice_of
 
@@ -152,7 +153,7 @@ class Job:
             if self._plan.packer:  # its rows are all alike, so they can be cut into batches after
                 [(whole, _)] = parse(records, [0, len(records)], meter, self._may_shorten)
                 rows = self._assemble(outcomes[0], joined(slices), whole, None)
-                return _cut(rows, [own.units for own in slices])
+                return cut_into_batches(rows, [own.units for own in slices])
             batches = []
             parsed = parse(records, batch_splits, meter, self._may_shorten)
             for outcome, own, (features, size) in zip(outcomes, slices, parsed, strict=True):
@@ -185,7 +186,7 @@ class Job:
         if plan.clips:
             features = plan.clips.finish(features, parsed)
         if plan.extras:
-            features = _with_outputs(features, plan.extras.outputs(parsed))
+            features = features.with_outputs(plan.extras.outputs(parsed))
         if plan.packer:
             owners = own.owners_among(survivors)
             features = plan.packer.pack(features, own.pieces, owners, own.unit_splits, self._meter)
@@ -195,9 +196,10 @@ class Job:
         plan = self._plan
         if plan.packer:
             outcome.size = own.own_units
+            features = features if self._may_shorten else spread_over_tokens(features)
         if plan.options.pad_remainder:
             rows = own.units if plan.packer else outcome.rows
-            features = _with_outputs(features, {"_valid": np.arange(rows) < outcome.size})
+            features = features.with_outputs({"_valid": np.arange(rows) < outcome.size})
         before = self._meter.total
         outcome.body = self._render(features, self._meter)
         if plan.feed.members > 1:
@@ -261,15 +263,3 @@ class Job:
 def _strings_in(features: Features) -> Iterator[Strings]:
     for name, feature in features.loose.items():
         yield from (part for part in parts_of(name, feature).values() if isinstance(part, Strings))
-
-
-def _with_outputs(features: Features, outputs: dict[str, Feature]) -> Features:
-    return Features(features.loose | outputs, features.slabs, (*features.names, *outputs))
-
-
-def _cut(packed: Features, sizes: Sequence[int]) -> list[Features]:
-    arrays = cast(dict[str, Array], packed.loose)
-    return [
-        Features({name: array[start:stop] for name, array in arrays.items()})
-        for start, stop in pairwise(accumulate(sizes, initial=0))
-    ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,10 +17,12 @@ from recordfeed_engine.core.tensors.records import Admit, Records
 from recordfeed_engine.core.tensors.shortened import is_shortened, widened
 from recordfeed_engine.core.tensors.types import (
     Array,
+    BySegment,
     Feature,
     Features,
     Padded,
     Ragged,
+    Segments,
     dtype_of,
     raw_bytes,
 )
@@ -30,7 +33,6 @@ from recordfeed_engine.stream import packing_kernels
 
 # Each record of a window is tried in every open row, so the work grows with the window's square.
 _LARGEST_WINDOW_OF_PAIRS = 1 << 14
-_NONE = np.empty(0, np.int64)
 _ZERO = np.zeros(8, np.uint8)  # of the widest type
 
 
@@ -39,6 +41,19 @@ class _Layout(NamedTuple):
 
     prefix: str  # of the names of its `segment_ids` and `positions`
     length: int
+
+
+class _Plan(NamedTuple):
+    """The rows of one layout, as the kernels take them."""
+
+    pieces: Table
+    owners: Ints
+    splits: Ints
+    length: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.splits) - 1
 
 
 class Packer:
@@ -50,6 +65,7 @@ class Packer:
         self.parser = ExampleParser(self.columns, renames)
         nothing, _ = self.parser.parse(Records.of([]), lambda _: None)
         empty = {name: _flat_values(name, feature) for name, feature in nothing.items()}
+        self._feature_names, self._segment_names = set(empty), segment_names(options)
         ragged = [column for column in self.columns if not column.is_fixed]
         if not ragged:
             raise _refusal("it needs features, with several values a record in at least one")
@@ -119,40 +135,90 @@ class Packer:
         """Row r is made of `pieces[splits[r] : splits[r + 1]]`.
 
         `owners` gives each piece's record among the features, or -1 if it could not be parsed.
+        What is the same throughout a segment is left in `segments`; see `spread_over_tokens`.
         """
-        rows, packed = len(splits) - 1, dict[str, Feature]()
-
-        def allocate(name: str, length: int, dtype: np.dtype[np.generic]) -> Bytes:
-            admit(rows * length * dtype.itemsize)
-            packed[name] = out = np.empty((rows, length), dtype)
-            return raw_bytes(out)
-
         plans = []
         lengths = separate_lengths(pieces[:, LENGTH], len(self._layouts))
         for layout, own_lengths in zip(self._layouts, lengths.T, strict=True):
             own_pieces = pieces.copy()
             own_pieces[:, LENGTH] = own_lengths
-            plans.append((own_pieces, owners, splits, layout.length))
+            plans.append(_Plan(own_pieces, owners, splits, layout.length))
+        tokens, scalars = dict[str, Feature](), dict[str, Array]()
         for name, feature in features.items():
-            place = self._layout_of.get(name, self._scalars_layout)
-            values, starts, counts = _spans(feature)
-            pad = self._pad.get(name, _ZERO)
-            eos = self._eos.get(name, pad)
-            if is_shortened(values) and (
-                any(pad[values.itemsize :]) or any(eos[values.itemsize :])
-            ):
-                admit(8 * values.size)
-                values = widened(values)
-            fillers = eos[: values.itemsize], pad[: values.itemsize]
-            out = allocate(name, self._layouts[place].length, values.dtype)
-            packing_kernels.fill_rows(
-                raw_bytes(values), starts, counts, *plans[place], *fillers, out
+            if isinstance(feature, Ragged | Padded):
+                tokens[name] = self._rows(name, feature, plans[self._layout_of.get(name, 0)], admit)
+            else:
+                scalars[name] = cast(Array, feature)
+        segments = [
+            self._segments(layout, plan, scalars if place == self._scalars_layout else {}, admit)
+            for place, (layout, plan) in enumerate(zip(self._layouts, plans, strict=True))
+        ]
+        return Features(tokens, (), (*features, *self._segment_names), segments)
+
+    def _rows(self, name: str, feature: Ragged | Padded, plan: _Plan, admit: Admit) -> Array:
+        values, starts, counts = _spans(feature)
+        pad = self._pad.get(name, _ZERO)
+        eos = self._eos.get(name, pad)
+        if is_shortened(values) and (any(pad[values.itemsize :]) or any(eos[values.itemsize :])):
+            admit(8 * values.size)
+            values = widened(values)
+        admit(plan.rows * plan.length * values.itemsize)
+        out = np.empty((plan.rows, plan.length), values.dtype)
+        fillers = eos[: values.itemsize], pad[: values.itemsize]
+        packing_kernels.fill_rows(
+            raw_bytes(values), starts, counts, *plan, *fillers, raw_bytes(out)
+        )
+        return out
+
+    def _segments(
+        self, layout: _Layout, plan: _Plan, scalars: Mapping[str, Array], admit: Admit
+    ) -> Segments:
+        table = np.empty((3, len(plan.pieces) + plan.rows), np.int64)
+        row_splits = np.empty(plan.rows + 1, np.int64)
+        packing_kernels.list_segments(*plan, table, row_splits)
+        lengths, ids, owners = table[:, : row_splits[-1]]
+        outputs = {
+            f"{layout.prefix}segment_ids": BySegment(ids.astype(np.int32)),
+            f"{layout.prefix}positions": BySegment(ids > 0, are_positions=True),
+        }
+        for name, values in scalars.items():
+            pad = self._pad.get(name, _ZERO)[: values.itemsize].view(values.dtype)
+            outputs[name] = BySegment(np.append(values, pad)[owners])
+        # They count as spread over their tokens, so that the limits are the same for every client.
+        admit(plan.rows * plan.length * (8 + sum(each.itemsize for each in scalars.values())))
+        name = f"{layout.prefix}segment_ids:lengths"
+        while name in self._feature_names:
+            name += "_"
+        return Segments(name, plan.length, row_splits, lengths, outputs)
+
+
+def cut_into_batches(packed: Features, sizes: Sequence[int]) -> list[Features]:
+    """`sizes` gives each batch's rows."""
+    return [
+        Features(
+            {name: cast(Array, rows)[start:stop] for name, rows in packed.loose.items()},
+            names=packed.names,
+            segments=[segments.rows(start, stop) for segments in packed.segments],
+        )
+        for start, stop in pairwise(accumulate(sizes, initial=0))
+    ]
+
+
+def spread_over_tokens(packed: Features) -> Features:
+    """Give each token its segment's values, for a consumer that does not do so itself."""
+    outputs = dict(packed.loose)
+    for segments in packed.segments:
+        for name, (values, are_positions) in segments.outputs.items():
+            outputs[name] = out = np.empty(
+                segments.shape, np.int32 if are_positions else values.dtype
             )
-        for (prefix, length), plan in zip(self._layouts, plans, strict=True):
-            segment_ids = allocate(f"{prefix}segment_ids", length, np.dtype(np.int32))
-            positions = allocate(f"{prefix}positions", length, np.dtype(np.int32))
-            packing_kernels.number_segments(*plan, segment_ids, positions)
-        return Features(packed)
+            if are_positions:
+                packing_kernels.count_positions(raw_bytes(values), segments.lengths, raw_bytes(out))
+            else:
+                packing_kernels.repeat_values(
+                    raw_bytes(values), values.itemsize, segments.lengths, raw_bytes(out)
+                )
+    return Features({name: outputs[name] for name in packed.names})
 
 
 def segment_names(options: PackOptions) -> list[str]:
@@ -242,12 +308,10 @@ def _items(
     return items
 
 
-def _spans(feature: Feature) -> tuple[Array, Ints, Ints]:
-    """Return the values, each record's start among them and its count. A scalar has neither."""
-    if isinstance(feature, Ragged):
-        splits = feature.row_splits[0].astype(np.int64, copy=False)
-        return cast(Array, feature.values), splits, np.diff(splits)
+def _spans(feature: Ragged | Padded) -> tuple[Array, Ints, Ints]:
+    """Return the values, each record's start among them, and its count."""
+    values = cast(Array, feature.values)
     if isinstance(feature, Padded):
-        values = cast(Array, feature.values)
         return values, np.arange(len(values)) * values.shape[1], feature.lengths
-    return cast(Array, feature), _NONE, _NONE
+    splits = feature.row_splits[0].astype(np.int64, copy=False)
+    return values, splits, splits[1:] - splits[:-1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from recordfeed_engine.batch.parsing.column_kernels import fill
-from recordfeed_engine.core.native.intrinsics import copy, store32
+from recordfeed_engine.core.native.intrinsics import copy, load8, store32
 from recordfeed_engine.core.native.jit import (
     Bytes,
     Ints,
@@ -68,10 +68,7 @@ def fill_rows(
     pad: Bytes,
     out: MutableBytes,
 ) -> None:
-    """Record r has `counts[r]` values from `starts[r]` on, and then `eos`.
-
-    With no `counts`, it has one value, which stands for each of its tokens.
-    """
+    """Record r has `counts[r]` values from `starts[r]` on, and then `eos`."""
     item = len(pad)
     for row in range(len(splits) - 1):
         to = row * length * item
@@ -79,8 +76,6 @@ def fill_rows(
             owner, end = owners[piece], to + pieces[piece, LENGTH] * item
             if owner < 0:
                 fill(out, to, end, pad)
-            elif not len(counts):
-                fill(out, to, end, values[owner * item : owner * item + item])
             else:
                 first = min(pieces[piece, FIRST], counts[owner])
                 size = min(counts[owner] - first, pieces[piece, LENGTH]) * item
@@ -90,26 +85,47 @@ def fill_rows(
         fill(out, to, (row + 1) * length * item, pad)
 
 
-@kernel
-def number_segments(
-    pieces: Table,
-    owners: Ints,
-    splits: Ints,
-    length: int,
-    segment_ids: MutableBytes,
-    positions: MutableBytes,
+@inline
+def _add_segment(segments: Table, count: int, tokens: int, segment_id: int, owner: int) -> int:
+    segments[0, count], segments[1, count], segments[2, count] = tokens, segment_id, owner
+    return count + (tokens > 0)
+
+
+@brief_kernel
+def list_segments(
+    pieces: Table, owners: Ints, splits: Ints, length: int, segments: Table, row_splits: Ints
 ) -> None:
-    """Both outputs are int32."""
+    """Write each segment's length, its id and its owner into the three rows of `segments`.
+
+    Padding has the id 0 and the owner -1. A segment with no tokens takes an id, but is left out.
+    """
+    count = row_splits[0] = 0
     for row in range(len(splits) - 1):
-        to, segment = row * length, 0
+        rest, last_id = length, 0
         for piece in range(splits[row], splits[row + 1]):
             is_sound, tokens = int(owners[piece] >= 0), pieces[piece, LENGTH]
-            segment += is_sound
-            for position in range(tokens):
-                store32(segment_ids, 4 * (to + position), segment * is_sound)
-            for position in range(tokens):
-                store32(positions, 4 * (to + position), position * is_sound)
-            to += tokens
-        for token in range(to, (row + 1) * length):
-            store32(segment_ids, 4 * token, 0)
-            store32(positions, 4 * token, 0)
+            last_id += is_sound
+            count = _add_segment(segments, count, tokens, last_id * is_sound, owners[piece])
+            rest -= tokens
+        count = row_splits[row + 1] = _add_segment(segments, count, rest, 0, -1)
+
+
+@kernel
+def repeat_values(values: Bytes, item: int, lengths: Ints, out: MutableBytes) -> None:
+    """Repeat each value, of `item` bytes, as many times as its segment is long."""
+    to = 0
+    for segment in range(len(lengths)):
+        end = to + lengths[segment] * item
+        fill(out, to, end, values[segment * item : segment * item + item])
+        to = end
+
+
+@kernel
+def count_positions(is_counted: Bytes, lengths: Ints, out: MutableBytes) -> None:
+    """Write 0, 1, 2 and so on as int32 for each segment that is counted, and zeros for the rest."""
+    to = 0
+    for segment in range(len(lengths)):
+        step = load8(is_counted, segment)
+        for position in range(lengths[segment]):
+            store32(out, 4 * (to + position), position * step)
+        to += lengths[segment]

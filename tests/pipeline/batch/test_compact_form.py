@@ -2,7 +2,6 @@
 
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -11,8 +10,15 @@ from hypothesis import strategies as st
 
 from recordfeed._core.safetensors import Decoder
 from recordfeed_engine.batch.messages.formats import format_named
+from recordfeed_engine.core.limits import Limits
 from recordfeed_engine.core.tensors.dtypes import BY_NUMPY
+from recordfeed_engine.core.tensors.records import Records
 from recordfeed_engine.core.tensors.types import Features, Slab, SlabLayout, Strings
+from recordfeed_engine.options.features import columns_of
+from recordfeed_engine.options.stream import StreamOptions
+from recordfeed_engine.order.reference_kernels import COLUMNS, LENGTH
+from recordfeed_engine.stream.packing import Packer, cut_into_batches, spread_over_tokens
+from tests.support.records import example
 
 FIELDS = {"type": "batch", "index": 0, "epoch": 0, "size": 1, "skipped": 0, "cursor": ""}
 
@@ -25,7 +31,8 @@ def message_of(features, compact):
 def sent(features, decoder=None):
     """Checks that both forms decode alike, and gives the compact one's header."""
     features = features if isinstance(features, Features) else Features(features)
-    plain, compact = message_of(features, False), message_of(features, True)
+    plain = message_of(spread_over_tokens(features) if features.segments else features, False)
+    compact = message_of(features, True)
     expected = Decoder().decode(np.frombuffer(bytearray(plain), np.uint8))
     restored = (decoder or Decoder()).decode(np.frombuffer(bytearray(compact), np.uint8))
     assert list(restored) == list(expected)
@@ -81,43 +88,61 @@ def test_one_decoder_follows_a_table_whose_range_changes():
     assert kinds == ["U8", "U16", "U16", "U16", "I64", "U8"]
 
 
-def packed(lengths, seed=0):
-    """Rows of 512, in which a length of 0 stands for some padding."""
-    sizes = [length or 7 for length in lengths]
-    padding = -sum(sizes) % 512 + 4096
-    ids = np.repeat([*(n * bool(each) for n, each in enumerate(lengths, 1)), 0], [*sizes, padding])
-    positions = np.concatenate([np.arange(size) for size in (*sizes, padding)]) * (ids > 0)
-    arrays = {
-        "tokens": np.random.default_rng(seed).integers(50_000, size=len(ids)),
-        "weight": (ids / 3).astype(np.float32),
-        "half": (ids / 3).astype(ml_dtypes.bfloat16),
-        "is_odd": ids % 2 == 1,
-        "segment_ids": ids.astype(np.int32),
-        "positions": positions.astype(np.int32),
-    }
-    return {name: array.reshape(-1, 512) for name, array in arrays.items()}
+def packed(rows, length=512, scalars=()):
+    """`rows` gives the lengths of each row's records. A negative one is of a record at fault."""
+    lengths = np.array([each for row in rows for each in row], np.int64)
+    features = {"tokens": {"dtype": "int64", "kind": "ragged"}} | dict(scalars)
+    options = {"file_pattern": ".", "features": features, "pack": {"length": length}}
+    options = StreamOptions.read(options, Limits())
+    packer = Packer(options.pack, columns_of(options.features, {}, Limits()))
+    records = [
+        example(tokens=[50_000 - n] * abs(size), label=[n - 3], weight=[n / 3])
+        for n, size in enumerate(lengths.tolist())
+    ]
+    parsed, _ = packer.parser.parse(Records.of(records), lambda _: None)
+    pieces = np.zeros((len(lengths), COLUMNS), np.int64)
+    pieces[:, LENGTH] = abs(lengths)
+    owners = np.where(lengths < 0, -1, np.arange(len(lengths)))
+    splits = np.cumsum([0, *map(len, rows)])
+    return packer.pack(parsed, pieces, owners, splits, lambda _: None)
+
+
+SCALARS = {
+    "label": "int64",
+    "weight": "float32",
+    "half": {"key": "weight", "dtype": "float32", "cast": "bfloat16"},
+    "short": {"key": "label", "dtype": "int64", "cast": "int16"},
+}
 
 
 def test_what_is_repeated_for_each_token_travels_once_for_each_segment():
-    rows = packed([500, 12, 0, 1, 1, 300])
-    other = {f"targets_{name}": array for name, array in packed([2000]).items()}
-    header = sent(rows | other)
-    assert {header[name]["shape"][0] for name in rows if name != "tokens"} == {7}
-    assert header["targets_positions"]["shape"] == [2]
-    assert header["tokens"]["dtype"] == "U16"
+    header = sent(packed([[500, 12], [1, 1, 300]] * 4, scalars=SCALARS))
+    by_segment = (*SCALARS, "segment_ids", "positions", "segment_ids:lengths")
+    assert [header[name]["shape"] for name in by_segment] == [[24]] * len(by_segment)
+    assert (header["tokens"]["dtype"], header["segment_ids"]["dtype"]) == ("U16", "U8")
 
 
-@given(st.lists(st.integers(0, 40), max_size=300), st.data())
-def test_any_rows_are_restored_even_if_they_only_look_packed(lengths, data):
-    rows = packed(lengths)
-    sent(rows)
-    flat = rows[data.draw(st.sampled_from(["segment_ids", "positions", "weight"]))].ravel()
-    flat[data.draw(st.integers(0, len(flat) - 1))] = data.draw(st.integers(-2, 3000))
-    sent(rows)
+def test_padding_and_faulty_records_are_in_no_segment():
+    rows = spread_over_tokens(packed([[2, 0, -1, 3], []], length=7, scalars=SCALARS))
+    assert rows["segment_ids"].tolist() == [[1, 1, 0, 3, 3, 3, 0], [0] * 7]
+    assert rows["positions"].tolist() == [[0, 1, 0, 0, 1, 2, 0], [0] * 7]
+    assert rows["label"].tolist() == [[-3, -3, 0, 0, 0, 0, 0], [0] * 7]
+
+
+@given(st.lists(st.lists(st.integers(-3, 40), max_size=12), max_size=8), st.integers(0, 8))
+def test_any_rows_are_restored_however_they_are_cut(rows, first):
+    whole, first = packed(rows, scalars=SCALARS), min(first, len(rows))
+    batches = cut_into_batches(whole, [first, len(rows) - first])
+    for batch in whole, *batches:
+        sent(batch)
+    for name, array in spread_over_tokens(whole).items():
+        parts = [spread_over_tokens(batch)[name] for batch in batches]
+        assert np.array_equal(np.concatenate(parts), array)
 
 
 def test_a_feature_may_have_the_name_of_the_lengths():
-    sent(packed([700]) | {"segment_ids:lengths": np.arange(3)})
+    taken = {"segment_ids:lengths": {"key": "label", "dtype": "int64"}}
+    assert sent(packed([[300]], scalars=taken))["positions"]["restore"]["count"] not in taken
 
 
 def test_a_kept_batch_is_not_overwritten_by_later_ones():

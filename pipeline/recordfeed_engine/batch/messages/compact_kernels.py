@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from recordfeed_engine.core.native.intrinsics import (
-    copy,
-    load8,
     load32,
     load64,
     store8,
@@ -16,7 +14,6 @@ from recordfeed_engine.core.native.intrinsics import (
 )
 from recordfeed_engine.core.native.jit import (
     Bytes,
-    Ints,
     MutableBytes,
     brief_kernel,
     inline,
@@ -105,50 +102,3 @@ def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
 def narrow_briefly(data: Bytes, item: int, out: MutableBytes) -> int:
     """The same, for a tensor that is too small to be worth giving up the GIL."""
     return narrow(data, item, out)
-
-
-@kernel
-def find_segments(segment_ids: Bytes, positions: Bytes, lengths: Ints) -> int:
-    """Fill the end of `lengths` with those of the segments and of the padding between them.
-
-    Both inputs are int32. Returns where the lengths begin, or -1 if they do not fit, or if the
-    positions do not count from 0 in each segment and stay 0 in the padding.
-    """
-    end, first = len(positions) // 4, len(lengths)
-    while end:  # backwards, since a segment's last position tells its length
-        step, length = int(load32(segment_ids, 4 * (end - 1)) != 0), 1
-        if step:
-            length += load32(positions, 4 * (end - 1))
-        else:
-            while length < end and not load32(segment_ids, 4 * (end - 1 - length)):
-                length += 1
-        if length > end or not first:
-            return -1
-        end, first, differences = end - length, first - 1, 0
-        pair = step << 32  # positions are compared two at a time, starting with 0 and 1
-        for index in range(length // 2):
-            differences |= load64(positions, 4 * end + 8 * index) ^ pair
-            pair += step * (2 << 32 | 2)
-        differences |= load32(positions, 4 * (end + length - 1)) ^ step * (length - 1)
-        if differences:
-            return -1
-        lengths[first] = length
-    return first
-
-
-@kernel
-def one_value_per_segment(data: Bytes, item: int, lengths: Ints, out: MutableBytes) -> bool:
-    """Write each segment's value, of `item` bytes. False if some segment has several values."""
-    start = 0
-    for segment in range(len(lengths)):
-        # Every byte must equal the one that lies a value further on.
-        differences, compared = 0, (lengths[segment] - 1) * item
-        for word in range(compared // 8):
-            differences |= load64(data, start + 8 * word) ^ load64(data, start + 8 * word + item)
-        for at in range(start + compared // 8 * 8, start + compared):
-            differences |= load8(data, at) ^ load8(data, at + item)
-        if differences:
-            return False
-        copy(out, segment * item, data, start, item)
-        start += lengths[segment] * item
-    return True

@@ -72,8 +72,11 @@ def _slab_entries(slab: Slab, values: Array, start: int, restore: bytes) -> byte
 
 def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item]:
     """The format allows no gaps, and this order keeps every tensor aligned."""
-    segmented = by_segment(features, admit) if compact and features.loose else {}
-    items: list[_Item] = [(each.array.itemsize, name, *each) for name, each in segmented.items()]
+    items: list[_Item] = [
+        (sent.array.itemsize, name, *sent)
+        for segments in features.segments
+        for name, sent in by_segment(segments).items()
+    ]
 
     def add(owner: str | Slab, array: Array) -> None:
         array, restore = narrowed(array, admit) if compact else (array, b"")
@@ -82,8 +85,6 @@ def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item
     for slab in features.slabs:
         add(slab, slab.values)
     for name, feature in features.loose.items():
-        if name in segmented:
-            continue
         for part, tensor in parts_of(name, feature).items():
             if isinstance(tensor, Strings):
                 add(f"{part}:sizes", tensor.sizes)

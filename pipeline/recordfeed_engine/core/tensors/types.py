@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -169,15 +169,58 @@ class Slab:
         return self.values[start : start + self.rows * math.prod(shape)].reshape(self.rows, *shape)
 
 
+class BySegment(NamedTuple):
+    values: Array  # one for each segment
+    # If so, the values are bools. A true one stands for 0, 1, 2 and so on, a false one for zeros.
+    are_positions: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Segments:
+    """The segments of some rows, end to end, and the outputs that go by them.
+
+    A stretch of padding counts as a segment, so each row's lengths add up to `row_length`.
+    """
+
+    name: str  # that the lengths have in a message
+    row_length: int
+    row_splits: Ints  # where each row's segments begin
+    lengths: Ints
+    outputs: dict[str, BySegment]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.row_splits) - 1, self.row_length
+
+    def rows(self, start: int, stop: int) -> "Segments":
+        first = self.row_splits.item(start)
+        own = slice(first, self.row_splits.item(stop))
+        outputs = {
+            name: BySegment(values[own], are_positions)
+            for name, (values, are_positions) in self.outputs.items()
+        }
+        row_splits = self.row_splits[start : stop + 1] - first
+        return Segments(self.name, self.row_length, row_splits, self.lengths[own], outputs)
+
+
 class Features(Mapping[str, Feature]):
-    """A batch's features by name, in the order of `names`."""
+    """A batch's features by name, in the order of `names`.
+
+    Only a batch that is on its way to a compact message has `segments`. Their outputs are among
+    the names, but cannot be looked up.
+    """
 
     def __init__(
-        self, loose: dict[str, Feature], slabs: Sequence[Slab] = (), names: Sequence[str] = ()
+        self,
+        loose: dict[str, Feature],
+        slabs: Sequence[Slab] = (),
+        names: Sequence[str] = (),
+        segments: Sequence[Segments] = (),
     ) -> None:
         self.loose = loose
         self.slabs = slabs
         self.names = names or tuple(loose)
+        self.segments = segments
         # By row, the records that hold an image which was decoded although it is damaged.
         self.damaged: dict[int, Error] = {}
 
@@ -186,6 +229,10 @@ class Features(Mapping[str, Feature]):
             if name in slab.layout.shapes:
                 return slab[name]
         return self.loose[name]
+
+    def with_outputs(self, outputs: Mapping[str, Feature]) -> "Features":
+        names = (*self.names, *outputs)
+        return Features({**self.loose, **outputs}, self.slabs, names, self.segments)
 
     @property
     def nbytes(self) -> int:
