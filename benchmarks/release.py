@@ -54,8 +54,40 @@ def run_once(server, env, options, files, seconds, is_cold):
         for path in files:
             path.read_bytes()
     request = json.dumps([server.url, server.process.pid, options, *timing])
-    command = [sys.executable, "-P", "-c", _TRAINER, request]
+    command = [sys.executable, "-P", "-W", "ignore", "-c", _TRAINER, request]
     return json.loads(subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def compare(name, root, released, options, runs, timing):
+    """Each row has new servers, so that its memory is not what earlier rows left behind."""
+    files = list(root.glob(options["file_pattern"]))
+    our_options = options | {"allow": ["missing_shards", "mixed_splits"]}
+    with ServerProcess(root) as new, ReleasedServer(root, env=released) as old:
+        results = [
+            [
+                run_once(new, os.environ, our_options, files, *timing),
+                run_once(old, released, options, files, *timing),
+            ]
+            for _ in range(runs)
+        ]
+    (ours, our_memory), (theirs, their_memory) = (
+        map(median, zip(*own, strict=True)) for own in zip(*results, strict=True)
+    )
+    rates = f"{ours / 1000:,.1f} | {theirs / 1000:,.1f} | {ours / theirs:.2f}x"
+    print(f"| {name} | {rates} | {our_memory:.0f} | {their_memory:.0f} |", flush=True)
+
+
+def real_datasets(root):
+    """Those of the tests' folder of real data that hold Examples, with inferred features."""
+    return {
+        entry["name"]: {
+            "file_pattern": entry["file_pattern"],
+            "features": "auto",
+            "batch_size": 256 if entry["records"] >= 256 else 8,
+        }
+        for entry in json.loads((root / "manifest.json").read_text())
+        if "features" in entry and entry["records"] >= 8
+    }
 
 
 def main():
@@ -66,31 +98,22 @@ def main():
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache")
+    parser.add_argument("--real", action="store_true", help="the folder is RECORDFEED_REAL_DATA")
     arguments = parser.parse_args()
+    if arguments.real and arguments.cold:
+        parser.error("the real datasets are too small to be read cold")
     data, checkout = arguments.data.resolve(), arguments.checkout.resolve()
-    write_missing(data, [ROWS[row][0] for row in arguments.rows])
+    if arguments.real:
+        rows = real_datasets(data)
+    else:
+        write_missing(data, [ROWS[row][0] for row in arguments.rows])
+        rows = {row: options_of(data, ROWS[row][0], **ROWS[row][1]) for row in arguments.rows}
     released = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'client'}"}
+    timing = arguments.seconds, arguments.cold
     print("| Workload | Thousand records a second | 0.1.0 | Ratio | Anonymous MB | 0.1.0 |")
     with private_network():
-        for row in arguments.rows:
-            workload, changes, _ = ROWS[row]
-            options = options_of(data, workload, **changes)
-            files = list(data.glob(options["file_pattern"]))
-            timing = arguments.seconds, arguments.cold
-            # Each row has new servers, so that its memory is not what earlier rows left behind.
-            with ServerProcess(data) as new, ReleasedServer(data, env=released) as old:
-                runs = [
-                    [
-                        run_once(new, os.environ, options, files, *timing),
-                        run_once(old, released, options, files, *timing),
-                    ]
-                    for _ in range(arguments.runs)
-                ]
-            (ours, our_memory), (theirs, their_memory) = (
-                map(median, zip(*own, strict=True)) for own in zip(*runs, strict=True)
-            )
-            rates = f"{ours / 1000:,.1f} | {theirs / 1000:,.1f} | {ours / theirs:.2f}x"
-            print(f"| {row} | {rates} | {our_memory:.0f} | {their_memory:.0f} |", flush=True)
+        for name, options in rows.items():
+            compare(name, data, released, options, arguments.runs, timing)
 
 
 if __name__ == "__main__":
