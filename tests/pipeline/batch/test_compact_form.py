@@ -96,7 +96,7 @@ def packed(rows, length=512, scalars=()):
     options = StreamOptions.read(options, Limits())
     packer = Packer(options.pack, columns_of(options.features, {}, Limits()))
     records = [
-        example(tokens=[50_000 - n] * abs(size), label=[n - 3], weight=[n / 3])
+        example(tokens=[50_000 - n] * abs(size) or None, label=[n - 3], weight=[n / 3])
         for n, size in enumerate(lengths.tolist())
     ]
     parsed, _ = packer.parser.parse(Records.of(records), lambda _: None)

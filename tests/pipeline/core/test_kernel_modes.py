@@ -78,13 +78,13 @@ def test_this_cpu_gives_the_same_results():
 
 
 def test_the_fuzzer_notices_a_wrong_value(monkeypatch):
-    read_dense = column_kernels.read_dense
+    index_and_read_dense = column_kernels.index_and_read_dense
 
     def off_by_one(*arguments):
-        bad, out = read_dense(*arguments), arguments[-3]
+        bad, out = index_and_read_dense(*arguments), arguments[-3]
         out[-8::8] ^= np.uint8(1)
         return bad
 
-    monkeypatch.setattr(column_kernels, "read_dense", off_by_one)
+    monkeypatch.setattr(column_kernels, "index_and_read_dense", off_by_one)
     with pytest.raises(AssertionError):
         fuzz(2000)

@@ -5,14 +5,9 @@ from __future__ import annotations
 from recordfeed_engine.core.native.farmhash import bucket_of, fingerprint, fingerprint_decimal
 from recordfeed_engine.core.native.intrinsics import (
     load8,
-    load64,
-    shift_right,
-    store8,
-    store16,
-    store32,
-    wrapping_add,
 )
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from recordfeed_engine.core.tensors.kernels import store_narrow
 
 # A slot of a vocabulary's table. PLACE is UNKNOWN while it is empty.
 HASH, PLACE, SLOT_COLUMNS = range(3)
@@ -22,23 +17,7 @@ UNKNOWN = -1
 @kernel
 def narrow(values: Bytes, size: int, lowest: int, out: MutableBytes) -> bool:
     """Keep 1, 2 or 4 bytes of each int64. Returns whether a type with this `lowest` holds all."""
-    spread = 0
-    if size == 4:
-        for index in range(len(values) >> 3):
-            value = load64(values, 8 * index)
-            store32(out, 4 * index, value)
-            spread |= wrapping_add(value, -lowest)
-    elif size == 2:
-        for index in range(len(values) >> 3):
-            value = load64(values, 8 * index)
-            store16(out, 2 * index, value)
-            spread |= wrapping_add(value, -lowest)
-    else:
-        for index in range(len(values) >> 3):
-            value = load64(values, 8 * index)
-            store8(out, index, value)
-            spread |= wrapping_add(value, -lowest)
-    return shift_right(spread, 8 * size) == 0
+    return store_narrow(values, 8, size, lowest, 0, out)
 
 
 @kernel

@@ -4,14 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordfeed_engine.core.native.intrinsics import (
-    load32,
-    load64,
-    store8,
-    store16,
-    store32,
-    wrapping_add,
-)
 from recordfeed_engine.core.native.jit import (
     Bytes,
     MutableBytes,
@@ -19,6 +11,7 @@ from recordfeed_engine.core.native.jit import (
     inline,
     kernel,
 )
+from recordfeed_engine.core.tensors.kernels import signed_at, store_narrow
 
 # The types that integers may travel in, narrowest first, each with what is added to a value on
 # arrival. The one with an offset holds token ids beside the label -100 or the padding -1.
@@ -41,45 +34,15 @@ _SAMPLED_VALUES = 128
 
 
 @inline
-def _value(data: Bytes, index: int, item: int) -> int:
-    if item == 8:
-        return load64(data, 8 * index)
-    return (load32(data, 4 * index) ^ 1 << 31) - (1 << 31)
-
-
-@inline
 def _narrowest_type(data: Bytes, item: int, stride: int) -> int:
     low = high = 0
     for index in range(0, len(data) // item, stride):
-        value = _value(data, index, item)
+        value = signed_at(data, index, item)
         low, high = min(low, value), max(high, value)
     for choice in range(len(_SIZES)):
         if _SIZES[choice] < item and _LOWEST[choice] <= low and high <= _HIGHEST[choice]:
             return choice
     return -1
-
-
-@inline
-def _store_as(choice: int, data: Bytes, item: int, out: MutableBytes) -> bool:
-    """Whether all values fit. Inlined with a constant `item`, each loop runs on vectors."""
-    count, size, offset = len(data) // item, _SIZES[choice], _OFFSETS[choice]
-    shift, bits_used = -_LOWEST[choice], 0  # shifted, the type's values begin at 0
-    if size == 1:
-        for index in range(count):
-            value = _value(data, index, item)
-            bits_used |= wrapping_add(value, shift)
-            store8(out, index, value)
-    elif size == 2:
-        for index in range(count):
-            value = _value(data, index, item)
-            bits_used |= wrapping_add(value, shift)
-            store16(out, 2 * index, wrapping_add(value, -offset))
-    else:
-        for index in range(count):
-            value = _value(data, index, item)
-            bits_used |= wrapping_add(value, shift)
-            store32(out, 4 * index, value)
-    return bool(bits_used >> 8 * size == 0)
 
 
 @kernel
@@ -93,7 +56,12 @@ def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
         choice = _narrowest_type(data, item, stride)
         if choice < 0:
             break
-        if _store_as(choice, data, 8, out) if item == 8 else _store_as(choice, data, 4, out):
+        size, lowest, offset = _SIZES[choice], _LOWEST[choice], _OFFSETS[choice]
+        if item == 8:
+            fits = store_narrow(data, 8, size, lowest, offset, out)
+        else:
+            fits = store_narrow(data, 4, size, lowest, offset, out)
+        if fits:
             return choice
     return -1
 

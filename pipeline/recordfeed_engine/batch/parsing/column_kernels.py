@@ -143,7 +143,7 @@ def _read_column(
 
 
 @kernel
-def read_dense(
+def index_and_read_dense(
     data: Bytes,
     bounds: Ints,
     sources: Ints,

@@ -67,7 +67,8 @@ class KeyIndex:
 
     def arguments(self, records: Records) -> tuple[Bytes, Ints, Ints, Ints, Bytes, bool, Table]:
         """Return what a kernel needs in order to find the keys in these records."""
-        sources = np.array(() if records.sources is None else records.sources, np.int64)
+        has_sources = self._renames.size and records.sources is not None
+        sources = np.array(records.sources if has_sources else (), np.int64)
         keys = self._buckets, self._texts.data, self.lists, self._renames
         return records.data, records.bounds, sources, *keys
 

@@ -106,6 +106,16 @@ def _entry(data: Bytes, at: int, end: int) -> tuple[int, int, int, int]:
 
 
 @inline
+def _note_cell(buckets: Ints, bucket: int, cell: int, cells: Ints) -> int:
+    """Returns 1 if the bucket is empty, which means that its key was not asked for."""
+    key = _stored(buckets, bucket, KEY)
+    if key == MISSING:
+        return 1
+    cells[np.uint64(key)] = cell  # as in protobuf, the last entry wins
+    return 0
+
+
+@inline
 def _index_short_entries(
     data: Bytes, at: int, end: int, is_list: int, buckets: Ints, texts: Bytes, cells: Ints
 ) -> tuple[int, int]:
@@ -121,11 +131,8 @@ def _index_short_entries(
             break
         if load16(data, value - 2) != FIELD_2 | (stop - value) << 8:
             break
-        wanted = _stored(buckets, _bucket(buckets, texts, data, at + 4, key_size, is_list), KEY)
-        if wanted == MISSING:
-            strangers = 1
-        else:
-            cells[np.uint64(wanted)] = cell_of(value, stop)
+        bucket = _bucket(buckets, texts, data, at + 4, key_size, is_list)
+        strangers |= _note_cell(buckets, bucket, cell_of(value, stop), cells)
         at = stop
     return at, strangers
 
@@ -144,11 +151,8 @@ def _index_map(
         key, key_end, value, at = _entry(data, at, end)
         if at == BAD:
             return BAD
-        wanted = _stored(buckets, _bucket(buckets, texts, data, key, key_end - key, is_list), KEY)
-        if wanted == MISSING:
-            strangers = 1
-        else:
-            cells[np.uint64(wanted)] = cell_of(value, at)  # as in protobuf, the last entry wins
+        bucket = _bucket(buckets, texts, data, key, key_end - key, is_list)
+        strangers |= _note_cell(buckets, bucket, cell_of(value, at), cells)
 
 
 @kernel

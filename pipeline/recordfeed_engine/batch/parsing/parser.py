@@ -138,7 +138,7 @@ class ExampleParser(Parser):
         cells = np.empty((len(self._variable_keys), count), np.int64)
         notes = np.empty(count, np.int64)
         reader = ColumnReader(records, batch_splits, self._fillers, shortening, admit)
-        if column_kernels.read_dense(
+        if column_kernels.index_and_read_dense(
             *self._index.arguments(records),
             np.array(batch_splits),
             self._fixed_table,

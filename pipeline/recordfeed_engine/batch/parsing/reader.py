@@ -118,7 +118,7 @@ class ColumnReader:
         self.suspects.update(owners_of(np.flatnonzero(marked), levels).tolist())
 
     def fixed(self, column: Column, out: Bytes, before: int, record_bytes: int) -> list[Rows]:
-        """`out` is as `read_dense` left it. `before` is a record's bytes in earlier columns."""
+        """`out` has all the fixed columns. `before` is a record's bytes in earlier ones."""
         each = []
         for start, stop in self._batches:
             count = stop - start

@@ -1,9 +1,18 @@
-"""Moves many strings at once."""
+"""Moves many strings at once, and stores integers in fewer bytes."""
 
 from __future__ import annotations
 
-from recordfeed_engine.core.native.intrinsics import copy
-from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, kernel
+from recordfeed_engine.core.native.intrinsics import (
+    copy,
+    load32,
+    load64,
+    shift_right,
+    store8,
+    store16,
+    store32,
+    wrapping_add,
+)
+from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, inline, kernel
 
 
 @kernel
@@ -17,3 +26,39 @@ def gather(data: Bytes, spare: Bytes, starts: Ints, sizes: Ints, out: MutableByt
         else:
             copy(out, to, spare, ~start, size)
         to += size
+
+
+@inline
+def signed_at(data: Bytes, index: int, item: int) -> int:
+    """`item` is 4 or 8 bytes."""
+    if item == 8:
+        return load64(data, 8 * index)
+    return (load32(data, 4 * index) ^ 1 << 31) - (1 << 31)
+
+
+@inline
+def store_narrow(
+    data: Bytes, item: int, size: int, lowest: int, offset: int, out: MutableBytes
+) -> bool:
+    """Take `offset` from each signed integer of `item` bytes, and keep `size` bytes: 1, 2 or 4.
+
+    Returns whether all of them lie in the range of that size which begins at `lowest`. Inlined with
+    a constant `item`, each loop runs on vectors.
+    """
+    count, bits_used = len(data) // item, 0
+    if size == 1:
+        for index in range(count):
+            value = signed_at(data, index, item)
+            bits_used |= wrapping_add(value, -lowest)
+            store8(out, index, wrapping_add(value, -offset))
+    elif size == 2:
+        for index in range(count):
+            value = signed_at(data, index, item)
+            bits_used |= wrapping_add(value, -lowest)
+            store16(out, 2 * index, wrapping_add(value, -offset))
+    else:
+        for index in range(count):
+            value = signed_at(data, index, item)
+            bits_used |= wrapping_add(value, -lowest)
+            store32(out, 4 * index, wrapping_add(value, -offset))
+    return shift_right(bits_used, 8 * size) == 0
