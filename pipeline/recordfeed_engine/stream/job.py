@@ -21,7 +21,7 @@ from recordfeed_engine.order.skips import SkipLimit, Skipped
 from recordfeed_engine.order.steps import Block, Step
 from recordfeed_engine.stream.clip_fetch import ClipFetch
 from recordfeed_engine.stream.fetch import Fetch
-from recordfeed_engine.stream.packing import cut_into_batches, spread_over_tokens
+from recordfeed_engine.stream.packing import cut_into_batches
 from recordfeed_engine.stream.plan import StreamPlan
 from recordfeed_engine.stream.slices import Slice, joined, slice_of
 
@@ -196,7 +196,6 @@ class Job:
         plan = self._plan
         if plan.packer:
             outcome.size = own.own_units
-            features = features if self._may_shorten else spread_over_tokens(features)
         if plan.options.pad_remainder:
             rows = own.units if plan.packer else outcome.rows
             features = features.with_outputs({"_valid": np.arange(rows) < outcome.size})

@@ -135,7 +135,6 @@ class Packer:
         """Row r is made of `pieces[splits[r] : splits[r + 1]]`.
 
         `owners` gives each piece's record among the features, or -1 if it could not be parsed.
-        What is the same throughout a segment is left in `segments`; see `spread_over_tokens`.
         """
         plans = []
         lengths = separate_lengths(pieces[:, LENGTH], len(self._layouts))
@@ -184,12 +183,12 @@ class Packer:
         for name, values in scalars.items():
             pad = self._pad.get(name, _ZERO)[: values.itemsize].view(values.dtype)
             outputs[name] = BySegment(np.append(values, pad)[owners])
-        # They count as spread over their tokens, so that the limits are the same for every client.
-        admit(plan.rows * plan.length * (8 + sum(each.itemsize for each in scalars.values())))
         name = f"{layout.prefix}segment_ids:lengths"
         while name in self._feature_names:
             name += "_"
-        return Segments(name, plan.length, row_splits, lengths, outputs)
+        segments = Segments(name, plan.length, row_splits, lengths, outputs)
+        admit(segments.nbytes)  # the limits are the same for a client that gets them unspread
+        return segments
 
 
 def cut_into_batches(packed: Features, sizes: Sequence[int]) -> list[Features]:
@@ -202,23 +201,6 @@ def cut_into_batches(packed: Features, sizes: Sequence[int]) -> list[Features]:
         )
         for start, stop in pairwise(accumulate(sizes, initial=0))
     ]
-
-
-def spread_over_tokens(packed: Features) -> Features:
-    """Give each token its segment's values, for a consumer that does not do so itself."""
-    outputs = dict(packed.loose)
-    for segments in packed.segments:
-        for name, (values, are_positions) in segments.outputs.items():
-            outputs[name] = out = np.empty(
-                segments.shape, np.int32 if are_positions else values.dtype
-            )
-            if are_positions:
-                packing_kernels.count_positions(raw_bytes(values), segments.lengths, raw_bytes(out))
-            else:
-                packing_kernels.repeat_values(
-                    raw_bytes(values), values.itemsize, segments.lengths, raw_bytes(out)
-                )
-    return Features({name: outputs[name] for name in packed.names})
 
 
 def segment_names(options: PackOptions) -> list[str]:

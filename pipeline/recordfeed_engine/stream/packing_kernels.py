@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from recordfeed_engine.batch.parsing.column_kernels import fill
-from recordfeed_engine.core.native.intrinsics import copy, load8, store32
+from recordfeed_engine.core.native.intrinsics import copy
 from recordfeed_engine.core.native.jit import (
     Bytes,
     Ints,
@@ -13,6 +12,7 @@ from recordfeed_engine.core.native.jit import (
     inline,
     kernel,
 )
+from recordfeed_engine.core.tensors.kernels import fill
 from recordfeed_engine.order.draw_kernels import split_mix
 from recordfeed_engine.order.reference_kernels import (
     EPOCH,
@@ -108,24 +108,3 @@ def list_segments(
             count = _add_segment(segments, count, tokens, last_id * is_sound, owners[piece])
             rest -= tokens
         count = row_splits[row + 1] = _add_segment(segments, count, rest, 0, -1)
-
-
-@kernel
-def repeat_values(values: Bytes, item: int, lengths: Ints, out: MutableBytes) -> None:
-    """Repeat each value, of `item` bytes, as many times as its segment is long."""
-    to = 0
-    for segment in range(len(lengths)):
-        end = to + lengths[segment] * item
-        fill(out, to, end, values[segment * item : segment * item + item])
-        to = end
-
-
-@kernel
-def count_positions(is_counted: Bytes, lengths: Ints, out: MutableBytes) -> None:
-    """Write 0, 1, 2 and so on as int32 for each segment that is counted, and zeros for the rest."""
-    to = 0
-    for segment in range(len(lengths)):
-        step = load8(is_counted, segment)
-        for position in range(lengths[segment]):
-            store32(out, 4 * (to + position), position * step)
-        to += lengths[segment]

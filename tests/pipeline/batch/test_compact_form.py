@@ -17,7 +17,7 @@ from recordfeed_engine.core.tensors.types import Features, Slab, SlabLayout, Str
 from recordfeed_engine.options.features import columns_of
 from recordfeed_engine.options.stream import StreamOptions
 from recordfeed_engine.order.reference_kernels import COLUMNS, LENGTH
-from recordfeed_engine.stream.packing import Packer, cut_into_batches, spread_over_tokens
+from recordfeed_engine.stream.packing import Packer, cut_into_batches
 from tests.support.records import example
 
 FIELDS = {"type": "batch", "index": 0, "epoch": 0, "size": 1, "skipped": 0, "cursor": ""}
@@ -31,8 +31,7 @@ def message_of(features, compact):
 def sent(features, decoder=None):
     """Checks that both forms decode alike, and gives the compact one's header."""
     features = features if isinstance(features, Features) else Features(features)
-    plain = message_of(spread_over_tokens(features) if features.segments else features, False)
-    compact = message_of(features, True)
+    plain, compact = message_of(features, False), message_of(features, True)
     expected = Decoder().decode(np.frombuffer(bytearray(plain), np.uint8))
     restored = (decoder or Decoder()).decode(np.frombuffer(bytearray(compact), np.uint8))
     assert list(restored) == list(expected)
@@ -123,7 +122,7 @@ def test_what_is_repeated_for_each_token_travels_once_for_each_segment():
 
 
 def test_padding_and_faulty_records_are_in_no_segment():
-    rows = spread_over_tokens(packed([[2, 0, -1, 3], []], length=7, scalars=SCALARS))
+    rows = packed([[2, 0, -1, 3], []], length=7, scalars=SCALARS)
     assert rows["segment_ids"].tolist() == [[1, 1, 0, 3, 3, 3, 0], [0] * 7]
     assert rows["positions"].tolist() == [[0, 1, 0, 0, 1, 2, 0], [0] * 7]
     assert rows["label"].tolist() == [[-3, -3, 0, 0, 0, 0, 0], [0] * 7]
@@ -135,8 +134,8 @@ def test_any_rows_are_restored_however_they_are_cut(rows, first):
     batches = cut_into_batches(whole, [first, len(rows) - first])
     for batch in whole, *batches:
         sent(batch)
-    for name, array in spread_over_tokens(whole).items():
-        parts = [spread_over_tokens(batch)[name] for batch in batches]
+    for name, array in whole.items():
+        parts = [batch[name] for batch in batches]
         assert np.array_equal(np.concatenate(parts), array)
 
 

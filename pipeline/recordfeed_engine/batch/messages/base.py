@@ -16,7 +16,7 @@ Render: TypeAlias = Callable[[Features, Admit], Any]
 
 class Format(Protocol):
     is_text: bool
-    is_compact: bool  # if so, `render` also takes shortened integers, and segments
+    is_compact: bool  # if so, `render` also takes shortened integers
     stream_media_type: str
     media_type: str
 

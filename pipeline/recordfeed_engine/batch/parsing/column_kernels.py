@@ -31,7 +31,6 @@ from recordfeed_engine.batch.parsing.protobuf_kernels import (
 )
 from recordfeed_engine.core.native.intrinsics import (
     SCRATCH_BYTES,
-    clear,
     copy,
     load8,
     load16,
@@ -45,6 +44,7 @@ from recordfeed_engine.core.native.intrinsics import (
     trailing_zeros,
 )
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
+from recordfeed_engine.core.tensors.kernels import fill
 
 # A dense column: its key, kind, values a record, the output bytes a record before it, where its
 # default lies (MISSING if it has none), and whether a feature with no kind takes the default.
@@ -53,28 +53,6 @@ TOO_SHORT = -1
 _NO_CELL = BAD - 1
 # So many records' bytes stay in the CPU's cache while all their columns are read.
 TILE = SCRATCH_BYTES // 8
-
-
-@inline
-def _is_zero(filler: Bytes) -> bool:
-    bits = 0
-    for at in range(len(filler)):
-        bits |= load8(filler, at)
-    return bits == 0
-
-
-@inline
-def fill(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
-    """Repeat `filler` from `to` to `end`, doubling what is already there."""
-    if to < end and len(filler) <= 64 and _is_zero(filler):
-        clear(out, to, end - to)
-    elif to < end:
-        copy(out, to, filler, 0, len(filler))
-        done = len(filler)
-        while to + done < end:
-            size = min(done, end - to - done)
-            copy(out, to + done, out, to, size)
-            done += size
 
 
 @inline

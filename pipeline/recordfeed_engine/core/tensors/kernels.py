@@ -1,9 +1,11 @@
-"""Moves many strings at once, and stores integers in fewer bytes."""
+"""Fills tensors: with many strings at once, with narrower integers, or with repeated values."""
 
 from __future__ import annotations
 
 from recordfeed_engine.core.native.intrinsics import (
+    clear,
     copy,
+    load8,
     load32,
     load64,
     shift_right,
@@ -62,3 +64,46 @@ def store_narrow(
             bits_used |= wrapping_add(value, -lowest)
             store32(out, 4 * index, wrapping_add(value, -offset))
     return shift_right(bits_used, 8 * size) == 0
+
+
+@inline
+def _is_zero(filler: Bytes) -> bool:
+    bits = 0
+    for at in range(len(filler)):
+        bits |= load8(filler, at)
+    return bits == 0
+
+
+@inline
+def fill(out: MutableBytes, to: int, end: int, filler: Bytes) -> None:
+    """Repeat `filler` from `to` to `end`, doubling what is already there."""
+    if to < end and len(filler) <= 64 and _is_zero(filler):
+        clear(out, to, end - to)
+    elif to < end:
+        copy(out, to, filler, 0, len(filler))
+        done = len(filler)
+        while to + done < end:
+            size = min(done, end - to - done)
+            copy(out, to + done, out, to, size)
+            done += size
+
+
+@kernel
+def repeat_values(values: Bytes, item: int, lengths: Ints, out: MutableBytes) -> None:
+    """Repeat each value, of `item` bytes, as many times as its segment is long."""
+    to = 0
+    for segment in range(len(lengths)):
+        end = to + lengths[segment] * item
+        fill(out, to, end, values[segment * item : segment * item + item])
+        to = end
+
+
+@kernel
+def count_positions(is_counted: Bytes, lengths: Ints, out: MutableBytes) -> None:
+    """Write 0, 1, 2 and so on as int32 for each segment that is counted, and zeros for the rest."""
+    to = 0
+    for segment in range(len(lengths)):
+        step = load8(is_counted, segment)
+        for position in range(lengths[segment]):
+            store32(out, 4 * (to + position), position * step)
+        to += lengths[segment]

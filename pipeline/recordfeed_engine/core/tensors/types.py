@@ -170,8 +170,10 @@ class Slab:
 
 
 class BySegment(NamedTuple):
-    values: Array  # one for each segment
-    # If so, the values are bools. A true one stands for 0, 1, 2 and so on, a false one for zeros.
+    """An output of packed rows, as one value for each segment."""
+
+    values: Array
+    # Positions are bools here. A true one stands for 0, 1, 2 and so on, and a false one for zeros.
     are_positions: bool = False
 
 
@@ -192,6 +194,22 @@ class Segments:
     def shape(self) -> tuple[int, int]:
         return len(self.row_splits) - 1, self.row_length
 
+    def __getitem__(self, name: str) -> Array:
+        """Spread an output over its segments' tokens, in a new array."""
+        values, are_positions = self.outputs[name]
+        out = np.empty(self.shape, np.int32 if are_positions else values.dtype)
+        if are_positions:
+            kernels.count_positions(raw_bytes(values), self.lengths, raw_bytes(out))
+        else:
+            kernels.repeat_values(raw_bytes(values), values.itemsize, self.lengths, raw_bytes(out))
+        return out
+
+    @property
+    def nbytes(self) -> int:
+        """What the outputs take once they are spread."""
+        items = (4 if is_count else values.itemsize for values, is_count in self.outputs.values())
+        return math.prod(self.shape) * sum(items)
+
     def rows(self, start: int, stop: int) -> "Segments":
         first = self.row_splits.item(start)
         own = slice(first, self.row_splits.item(stop))
@@ -206,8 +224,8 @@ class Segments:
 class Features(Mapping[str, Feature]):
     """A batch's features by name, in the order of `names`.
 
-    Only a batch that is on its way to a compact message has `segments`. Their outputs are among
-    the names, but cannot be looked up.
+    Those that are not `loose` lie in `slabs` or `segments`, from which a message can be made
+    without looking each one up.
     """
 
     def __init__(
@@ -228,6 +246,9 @@ class Features(Mapping[str, Feature]):
         for slab in self.slabs:
             if name in slab.layout.shapes:
                 return slab[name]
+        for segments in self.segments:
+            if name in segments.outputs:
+                return segments[name]
         return self.loose[name]
 
     def with_outputs(self, outputs: Mapping[str, Feature]) -> "Features":
@@ -237,7 +258,8 @@ class Features(Mapping[str, Feature]):
     @property
     def nbytes(self) -> int:
         loose = (part for name in self.loose for part in parts_of(name, self.loose[name]).values())
-        return sum(slab.values.nbytes for slab in self.slabs) + sum(part.nbytes for part in loose)
+        slabs = (slab.values for slab in self.slabs)
+        return sum(each.nbytes for each in (*slabs, *loose, *self.segments))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
