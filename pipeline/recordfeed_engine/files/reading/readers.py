@@ -117,7 +117,7 @@ class MappedReader(Generic[Entry]):
         if records := framer.place.number - before.number:
             self._record_size = (framer.place.offset - before.offset) // records
         # The next stretch begins with the record that this one ended in, and holds all of it.
-        most = self._reading.chunk_size * (2 if self._reading.checks_payloads else 8)
+        most = self._reading.chunk_size * (4 if self._reading.checks_payloads else 8)
         usual = min(4 * self._stretch_size, most, _RECORDS_PER_STRETCH * self._record_size)
         self._stretch_size = max(usual, framer.forget_unfinished(), READ_UNIT)
         if self._copy:
