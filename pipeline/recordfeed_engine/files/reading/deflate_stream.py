@@ -67,7 +67,8 @@ class DeflateStream:
         state = self._state
         state.next_in, state.avail_in = data.ctypes.data, len(data)
         state.next_out, state.avail_out = out.ctypes.data, len(out)
-        status, damage = _library.zng_inflate(self._pointer, _NO_FLUSH), None
+        library = _library if len(data) else _brief_library
+        status, damage = library.zng_inflate(self._pointer, _NO_FLUSH), None
         if status == _NO_MEMORY:
             raise MemoryError
         if status not in (_OK, _STREAM_END, _NO_PROGRESS):

@@ -155,7 +155,7 @@ class _Deflate:
         self._member: DeflateStream | None = None
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
-        size, has_more = max(3 * len(data) // 4, _OUTPUT_PIECE), True
+        size, has_more = max(len(data), _OUTPUT_PIECE), True
         while has_more:
             out = np.empty(size, np.uint8)
             data, written, damage = self._fill(data, out)
