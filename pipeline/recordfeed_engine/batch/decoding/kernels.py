@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from recordfeed_engine.core.native.farmhash import bucket_of, fingerprint, fingerprint_decimal
-from recordfeed_engine.core.native.intrinsics import (
-    load8,
-)
+from recordfeed_engine.core.native.intrinsics import load8
 from recordfeed_engine.core.native.jit import Bytes, Ints, MutableBytes, Table, inline, kernel
 from recordfeed_engine.core.tensors.kernels import store_narrow
 

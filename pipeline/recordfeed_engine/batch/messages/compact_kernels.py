@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from recordfeed_engine.core.native.jit import (
-    Bytes,
-    MutableBytes,
-    brief_kernel,
-    inline,
-    kernel,
-)
+from recordfeed_engine.core.native.jit import Bytes, MutableBytes, brief_kernel, inline, kernel
 from recordfeed_engine.core.tensors.kernels import signed_at, store_narrow
 
 # The types that integers may travel in, narrowest first, each with what is added to a value on
