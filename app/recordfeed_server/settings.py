@@ -4,7 +4,6 @@ import hashlib
 import ipaddress
 import os
 import socket
-import sysconfig
 from pathlib import Path
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -13,12 +12,12 @@ from pydantic import ByteSize, Field, FilePath, SecretStr, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from recordfeed_engine.core.limits import GIB, MIB, Limits
-from recordfeed_engine.core.machine import usable_memory
+from recordfeed_engine.core.machine import IS_FREE_THREADED, usable_memory
 from recordfeed_engine.core.private_folders import close_to_others
 
 _USUAL_MEMORY_LIMIT = 4 * GIB
 # For the process itself. Free-threaded Python's allocator keeps more of what has been freed.
-_BESIDE_THE_LIMIT = GIB if sysconfig.get_config_var("Py_GIL_DISABLED") else 512 * MIB
+_BESIDE_THE_LIMIT = GIB if IS_FREE_THREADED else 512 * MIB
 
 
 def default_memory_limit(memory: int) -> int:

@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from recordfeed_engine.core.limits import GIB, MIB
-from recordfeed_engine.core.machine import usable_memory
+from recordfeed_engine.core.machine import IS_FREE_THREADED, usable_memory
 from recordfeed_server import server as server_module
 from recordfeed_server.cli import build_cli
 from recordfeed_server.settings import Settings
@@ -110,7 +110,12 @@ def test_a_containers_memory_is_found(tmp_path, membership, files, expected):
 
 @pytest.mark.parametrize(
     ("allowed", "limit"),
-    [(8 * GIB, 4 * GIB), (64 * GIB, 16 * GIB), (2 * GIB, 1536 * MIB), (512 * MIB, 128 * MIB)],
+    [
+        (8 * GIB, 4 * GIB),
+        (64 * GIB, 16 * GIB),
+        (2 * GIB, GIB if IS_FREE_THREADED else 1536 * MIB),
+        (512 * MIB, 128 * MIB),
+    ],
 )
 def test_the_default_limit_fits_the_container(monkeypatch, allowed, limit):
     monkeypatch.setattr("recordfeed_server.settings.usable_memory", lambda: allowed)

@@ -2,18 +2,18 @@
 
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import recordfeed
+from recordfeed_engine.core.errors import ResourceExhausted
+from recordfeed_engine.core.machine import IS_FREE_THREADED
+from recordfeed_engine.core.memory import Allowance, Budget
 from tests.support.http import FreshServer
 from tests.support.records import write_ids
 
-pytestmark = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="see scripts/test-free-threaded"
-)
+pytestmark = pytest.mark.skipif(not IS_FREE_THREADED, reason="see scripts/test-free-threaded")
 IMPORTING_EVERYTHING = """
 import importlib, pkgutil, sys, recordfeed_engine
 from recordfeed_server import application, cli, discovery, routes
@@ -27,6 +27,16 @@ print(sys._is_gil_enabled())
 
 def test_no_dependency_turns_the_gil_on():
     assert subprocess.check_output([sys.executable, "-c", IMPORTING_EVERYTHING]).strip() == b"False"
+
+
+def test_a_hold_that_an_idle_thread_made_is_not_counted_once_it_is_dropped():
+    memory, holds = Allowance(Budget(100), "records"), []
+    with ThreadPoolExecutor(1) as reader:
+        reader.submit(lambda: holds.append(memory.hold(60))).result()
+        with pytest.raises(ResourceExhausted):
+            memory.hold(60)
+        holds.clear()
+        assert memory.hold(60).size == memory.claimed == 60
 
 
 @pytest.mark.parametrize(

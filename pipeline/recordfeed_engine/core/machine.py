@@ -2,9 +2,11 @@
 
 import math
 import os
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 

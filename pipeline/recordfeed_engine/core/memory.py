@@ -5,11 +5,13 @@ The server has one `Budget`. Each owner, such as a feed or a stream, draws on it
 job allocates. Nothing here allocates memory: callers claim first, and then allocate.
 """
 
+import gc
 import threading
 from collections import deque
 
 from recordfeed_engine.core.errors import ResourceExhausted
 from recordfeed_engine.core.limits import MIB, Limits
+from recordfeed_engine.core.machine import IS_FREE_THREADED
 
 _LOOK_AHEADS_IN_FREE_MEMORY = 96
 
@@ -76,8 +78,17 @@ class Allowance:
 
     def hold(self, size: int, contents: object = None) -> "Hold":
         """Claim `size` bytes for as long as anything refers to the result."""
-        with self._budget.lock:
-            self._add(size)
+        try:
+            with self._budget.lock:
+                self._add(size)
+        except ResourceExhausted:
+            if not IS_FREE_THREADED:
+                raise
+            # Without the GIL, a hold that was made by a thread which has since gone idle ends only
+            # when that thread wakes, or in a collection. A stream must not fail for such a one.
+            gc.collect()
+            with self._budget.lock:
+                self._add(size)
         return Hold(size, contents, self._freed_sizes)
 
     def release(self, holder: object) -> None:

@@ -4,7 +4,6 @@ import json
 import re
 import socket
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import pytest
 
 from recordfeed_engine.core.limits import MIB
+from recordfeed_engine.core.machine import IS_FREE_THREADED
 from tests.support.http import FreshServer, error_of, eventually, stalled
 from tests.support.metrics import scrape
 from tests.support.records import example, write_records
@@ -39,7 +39,7 @@ def capped(limited):
     (process / "clear_refs").write_text("5")
     yield limited
     peak = int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) * 1024
-    room = 2**30 if sysconfig.get_config_var("Py_GIL_DISABLED") else 500_000_000  # as documented
+    room = 2**30 if IS_FREE_THREADED else 500_000_000  # as documented
     assert peak < LIMIT + room
     eventually(lambda: reserved(limited) == 0)
 
