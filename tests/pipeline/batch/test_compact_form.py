@@ -110,6 +110,7 @@ SCALARS = {
     "label": "int64",
     "weight": "float32",
     "half": {"key": "weight", "dtype": "float32", "cast": "bfloat16"},
+    "flag": {"key": "label", "dtype": "int64", "cast": "bool"},
     "short": {"key": "label", "dtype": "int64", "cast": "int16"},
 }
 

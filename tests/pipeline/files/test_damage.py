@@ -4,7 +4,6 @@ import gzip
 import io
 import lzma
 import random
-import struct
 import tarfile
 import zipfile
 import zlib
@@ -18,7 +17,12 @@ from zlib_ng import zlib_ng
 from recordfeed_engine.core.errors import TooLarge
 from recordfeed_engine.core.limits import MIB, Limits
 from recordfeed_engine.files.reading.decoder import open_tfrecord
-from recordfeed_engine.files.reading.inflate import READ_UNIT, BrokenCompression, inflater_for
+from recordfeed_engine.files.reading.inflate import (
+    _OUTPUT_PIECE,
+    READ_UNIT,
+    BrokenCompression,
+    inflater_for,
+)
 from recordfeed_engine.files.reading.items import Chunk, Place
 from recordfeed_engine.files.storage.base import File
 from tests.support.codecs import CODECS, hadoop_snappy, tensorflow_snappy, zstd
@@ -292,13 +296,15 @@ def test_that_holds_when_a_piece_fills_up_inside_the_byte_that_fails():
     block += "".join(bits(place in (3, 17), 3) for place in range(18))
     block += "".join("01"[symbol in (256, 285)] for symbol in range(286)) + "1" + "10" * 255
     block = int((block + "11")[::-1], 2).to_bytes(len(block) // 8 + 9, "little")
-    stored = b"\x78\x9c\0" + struct.pack("<HH", 1, 0xFFFE) + bytes(1) + block
+    # So many zeros come first that the piece has room for 254 repeats, but not for 255.
+    zeros, deflater = _OUTPUT_PIECE - 254 * 258 - 3, zlib.compressobj()
+    stored = deflater.compress(bytes(zeros)) + deflater.flush(zlib.Z_SYNC_FLUSH) + block
     sizes = []
     with pytest.raises(BrokenCompression, match="distance"):
         for piece, _ in inflater_for("ZLIB").inflate(np.frombuffer(stored, np.uint8), True):
             sizes.append(len(piece))
     # The last two repeats share the fault's byte, and the piece is full in the middle of them.
-    assert sizes == [1 + 253 * 258] and 254 * 258 < READ_UNIT < 255 * 258
+    assert sizes == [zeros + 253 * 258]
 
 
 @pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])

@@ -298,3 +298,16 @@ def test_a_fault_in_choosing_the_next_file_ends_the_stream(tmp_path, monkeypatch
     with pytest.raises(Error) as raised:
         with_engine(tmp_path, lambda engine: asyncio.wait_for(drain(engine), 60))
     assert raised.value.code == "internal"
+
+
+def test_a_small_file_that_inflates_to_many_times_its_size_is_read_once(tmp_path):
+    write_records(
+        tmp_path / "part", [example(id=[n], pad=[bytes(500)]) for n in range(800)], "GZIP"
+    )
+
+    async def bytes_read(engine):
+        batches, _ = await drain(engine, shuffle=False)
+        assert ids_of(batches) == list(range(800))
+        return engine.resources.totals.bytes_read
+
+    assert with_engine(tmp_path, bytes_read) == (tmp_path / "part").stat().st_size

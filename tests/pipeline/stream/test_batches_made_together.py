@@ -66,6 +66,10 @@ def test_integers_arrive_whole_as_their_range_grows(client, folder, kind, cast):
         {"features": {"x": TOKENS, "same": TOKENS}, "pack": {"length": 512}, "extras": ["record"]},
         {"features": {"x": TOKENS}, "pack": {"length": 512, "eos": 70_000}},
         {"features": {"x": TOKENS}, "pack": {"length": 512, "method": "best_fit", "pad": -100}},
+        {
+            "features": {"x": TOKENS, "same": TOKENS, "id": "int64"},
+            "pack": {"length": {"x": 512, "same": 400}, "method": "best_fit"},
+        },
     ],
 )
 def test_the_compact_form_restores_to_the_plain_one(server, client, folder, options):
