@@ -275,7 +275,7 @@ class Stream:
                     outcomes, parsing = [], 0
                 if ended:
                     break
-            del block
+            del block  # its records must not stay in memory while the next block is made
 
     async def _room_for_a_job(self) -> None:
         while len(self._pending) + bool(self._handed_over) >= self._most_jobs:

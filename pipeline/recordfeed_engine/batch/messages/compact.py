@@ -65,11 +65,11 @@ def _from_shortened(array: Array) -> Sent:
 
 def by_segment(segments: Segments) -> dict[str, Sent]:
     """By name, the outputs that travel once for each segment, and the segments' lengths."""
-    sent = {segments.name: Sent(_unsigned(segments.lengths))}
-    for name, (values, are_positions) in segments.outputs.items():
-        dtype = "I32" if are_positions else BY_NUMPY[values.dtype].safetensors
-        method = "count" if are_positions else "repeat"
-        restore = to_json({"dtype": dtype, "shape": segments.shape, method: segments.name})
+    sent = {segments.lengths_name: Sent(_unsigned(segments.lengths))}
+    for name, output in segments.outputs.items():
+        values, dtype = output.values, BY_NUMPY[output.dtype].safetensors
+        method = "count" if output.are_positions else "repeat"
+        restore = to_json({"dtype": dtype, "shape": segments.shape, method: segments.lengths_name})
         sent[name] = Sent(_unsigned(values) if values.dtype.kind in "iu" else values, restore)
     return sent
 

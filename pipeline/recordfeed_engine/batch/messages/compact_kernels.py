@@ -51,7 +51,7 @@ def narrow(data: Bytes, item: int, out: MutableBytes) -> int:
         if choice < 0:
             break
         size, lowest, offset = _SIZES[choice], _LOWEST[choice], _OFFSETS[choice]
-        if item == 8:
+        if item == 8:  # with `item` as a constant, each call compiles to loops of its own
             fits = store_narrow(data, 8, size, lowest, offset, out)
         else:
             fits = store_narrow(data, 4, size, lowest, offset, out)

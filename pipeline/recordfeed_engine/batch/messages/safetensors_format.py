@@ -73,7 +73,7 @@ def _slab_entries(slab: Slab, values: Array, start: int, restore: bytes) -> byte
 def _widest_first(features: Features, compact: bool, admit: Admit) -> list[_Item]:
     """The format allows no gaps, and this order keeps every tensor aligned."""
     if features.segments and not compact:
-        features = Features(dict(features))
+        features = Features(dict(features))  # looking them up spreads them over their tokens
     items: list[_Item] = [
         (sent.array.itemsize, name, *sent)
         for segments in features.segments

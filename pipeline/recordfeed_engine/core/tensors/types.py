@@ -176,6 +176,11 @@ class BySegment(NamedTuple):
     # Positions are bools here. A true one stands for 0, 1, 2 and so on, and a false one for zeros.
     are_positions: bool = False
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The output's type once it is spread over the tokens."""
+        return np.dtype(np.int32) if self.are_positions else self.values.dtype
+
 
 @dataclass(frozen=True, slots=True)
 class Segments:
@@ -184,7 +189,7 @@ class Segments:
     A stretch of padding counts as a segment, so each row's lengths add up to `row_length`.
     """
 
-    name: str  # that the lengths have in a message
+    lengths_name: str  # in a compact message, where no feature has that name
     row_length: int
     row_splits: Ints  # where each row's segments begin
     lengths: Ints
@@ -196,8 +201,8 @@ class Segments:
 
     def __getitem__(self, name: str) -> Array:
         """Spread an output over its segments' tokens, in a new array."""
-        values, are_positions = self.outputs[name]
-        out = np.empty(self.shape, np.int32 if are_positions else values.dtype)
+        values, are_positions = output = self.outputs[name]
+        out = np.empty(self.shape, output.dtype)
         if are_positions:
             kernels.count_positions(raw_bytes(values), self.lengths, raw_bytes(out))
         else:
@@ -207,8 +212,7 @@ class Segments:
     @property
     def nbytes(self) -> int:
         """What the outputs take once they are spread."""
-        items = (4 if is_count else values.itemsize for values, is_count in self.outputs.values())
-        return math.prod(self.shape) * sum(items)
+        return math.prod(self.shape) * sum(each.dtype.itemsize for each in self.outputs.values())
 
     def rows(self, start: int, stop: int) -> "Segments":
         first = self.row_splits.item(start)
@@ -218,7 +222,7 @@ class Segments:
             for name, (values, are_positions) in self.outputs.items()
         }
         row_splits = self.row_splits[start : stop + 1] - first
-        return Segments(self.name, self.row_length, row_splits, self.lengths[own], outputs)
+        return Segments(self.lengths_name, self.row_length, row_splits, self.lengths[own], outputs)
 
 
 class Features(Mapping[str, Feature]):

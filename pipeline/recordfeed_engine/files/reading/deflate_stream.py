@@ -67,6 +67,7 @@ class DeflateStream:
         state = self._state
         state.next_in, state.avail_in = data.ctypes.data, len(data)
         state.next_out, state.avail_out = out.ctypes.data, len(out)
+        # With no input there is too little work to be worth giving up the GIL.
         library = _library if len(data) else _brief_library
         status, damage = library.zng_inflate(self._pointer, _NO_FLUSH), None
         if status == _NO_MEMORY:

@@ -155,12 +155,14 @@ class _Deflate:
         self._member: DeflateStream | None = None
 
     def inflate(self, data: Bytes, last: bool) -> Iterator[tuple[Bytes, bool]]:
+        # The reader pool reads a small file again if it does not inflate to a single piece.
         size, has_more = max(len(data), _OUTPUT_PIECE), True
         while has_more:
             out = np.empty(size, np.uint8)
             data, written, damage = self._fill(data, out)
             has_more = written == size
-            # A short piece must not keep more memory alive than it is counted for.
+            # A short piece must not keep more memory alive than it is counted for. Shrinking it in
+            # place is safe, since `_fill` has left no view of it.
             out.resize(written, refcheck=False)
             yield out, has_more or bool(damage)
             if damage:
